@@ -1,0 +1,1 @@
+"""Kernels, each with its launcher and a plain-torch reference. No autograd here."""

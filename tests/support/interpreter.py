@@ -1,0 +1,63 @@
+"""Corrections to Triton's interpreter, whose own FP8 and BF16 handling is wrong in 3.6 to 3.9.
+
+It misrounds casts to FP8, truncates to BF16, and does BF16 arithmetic on the raw bits. Here torch does
+the conversions, and BF16 operands are widened before any arithmetic.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+TORCH_TYPES = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+
+
+def convert_float(array, source, target, rounding_mode=None):
+    """The bits of `array` cast to `target`, to nearest even. FP8 saturates, as the GPU's `cvt` does."""
+    target_type = TORCH_TYPES[target.name]
+    raw = torch.frombuffer(bytearray(np.asarray(array).tobytes()), dtype=TORCH_TYPES[source.name])
+    values = raw.to(torch.float32)
+    if target_type.itemsize == 1:
+        limit = torch.finfo(target_type).max
+        values = values.clamp(-limit, limit)
+    bits = values.to(target_type).view(torch.uint8).numpy()
+    return bits.view(f"u{target_type.itemsize}").reshape(np.shape(array))
+
+
+def widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    bits = handle.data.view(np.uint16).astype(np.uint32) << 16
+    return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+
+
+def install():
+    builder = interpreter.InterpreterBuilder
+    stock_dot, stock_binary_op = builder.create_dot, builder.binary_op
+    stock_patch = interpreter._patch_lang_tensor
+
+    def create_dot(self, a, b, *rest):
+        return stock_dot(self, widened(a), widened(b), *rest)
+
+    def binary_op(self, lhs, rhs, op):
+        result = stock_binary_op(self, widened(lhs), widened(rhs), op)
+        if lhs.dtype.scalar != tl.bfloat16 or result.data.dtype == np.bool_:
+            return result
+        return interpreter.TensorHandle(convert_float(result.data, tl.float32, tl.bfloat16), tl.bfloat16)
+
+    def patch_lang_tensor(tensor, scope):
+        stock_patch(tensor, scope)
+        # NumPy 2.4 no longer turns a one-element array into an int.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._convert_float = convert_float
+    interpreter._patch_lang_tensor = patch_lang_tensor
+    builder.create_dot = create_dot
+    builder.binary_op = binary_op

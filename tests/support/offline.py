@@ -1,0 +1,62 @@
+"""Compile kernels for a GPU that is not there, through their real launchers."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+from galore_fp8.kernels.dispatch import Tier, force_tier
+
+SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+PORTABLE_ARCHITECTURES = (89, 100, 120)
+
+
+@contextlib.contextmanager
+def compile_for(architecture, tier=None):
+    """Inside, launches on CPU tensors compile for sm_<architecture> and do not run.
+
+    Yields the list of compiled kernels. Each must fit that card's shared memory.
+    """
+    if tier is None:
+        tier = {80: Tier.TRITON, 90: Tier.HOPPER}.get(architecture, Tier.FP8)
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{architecture}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    kernels = []
+    launch = jit.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
+        assert kernel.metadata.shared <= SHARED_MEMORY[architecture], (kernel.name, kernel.metadata.shared)
+        if kernel not in kernels:
+            kernels.append(kernel)
+        return kernel
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
+        force_tier(tier),
+    ):
+        yield kernels
+
+
+def cuobjdump(kernel, option):
+    """`-res-usage` or `-sass` of a compiled kernel."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def spilled_bytes(kernel):
+    """The stack frame of a thread: what did not fit in registers."""
+    return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage")).group(1))
