@@ -1,0 +1,99 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from galore_fp8.data.columns import SAMPLE_ROWS, choose_column, same_name
+from galore_fp8.data.decoding import MAX_RECORD_CHARS, peek, read_text, split_lines
+
+Row = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+_DELIMITERS = ",\t;|"
+_ONE_COLUMN = "\x1f"  # a delimiter that text lacks: with one column, commas may well be unquoted
+_TITLE_ROWS = 20
+_NOT_WORDS = re.compile(r"[\W\d_]*|[\d.]+e[-+]?\d+|true|false|null|nan|n/?a", re.IGNORECASE)
+
+
+def csv_texts(path: Path, column: str | None) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    sample, lines = peek(split_lines(read_text(path), path), 10 * SAMPLE_ROWS)
+    tables = {delimiter: _sample_rows(sample, delimiter, path) for delimiter in _DELIMITERS + _ONE_COLUMN}
+    if not any(line.strip() for line in sample):
+        return
+    delimiter, start = _named_header(tables, column) or _guessed_header(tables, path)
+    (header_line, header), *body = tables[delimiter][start:]
+    strings = [name for index, name in enumerate(header) if _holds_words(body, index)]
+    index = header.index(choose_column(header, strings, column, f"{path}, line {header_line}"))
+    for line, cells in _rows(itertools.islice(lines, header_line - 1, None), delimiter, path, header_line):
+        if len(cells) <= index or any(cell.strip() for cell in cells[len(header) :]):
+            raise ValueError(
+                f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "
+                f"text that holds {delimiter!r} or a line break must be in double quotes"
+            )
+        if cells != header:
+            yield cells[index]
+
+
+def _rows(
+    lines: Iterable[str], delimiter: str, path: Path, first_line: int = 1, strict: bool = True
+) -> Iterator[Row]:
+    """The rows that are not blank."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=strict)
+    line = first_line
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, line {line}: a quoted field is malformed ({error}); a quote inside it must be doubled"
+        ) from None
+
+
+def _sample_rows(lines: list[str], delimiter: str, path: Path) -> list[Row]:
+    rows: list[Row] = []
+    with contextlib.suppress(ValueError):  # the wrong delimiter, or a fault that the real pass will report
+        rows.extend(itertools.islice(_rows(lines, delimiter, path, strict=False), SAMPLE_ROWS))
+    return rows
+
+
+def _named_header(tables: dict[str, list[Row]], column: str | None) -> tuple[str, int] | None:
+    """The delimiter and index of the first row with a cell that names the column."""
+    found = [
+        (line, -len(cells), delimiter != _ONE_COLUMN, delimiter, index)
+        for delimiter, rows in tables.items()
+        for index, (line, cells) in enumerate(rows[:_TITLE_ROWS])
+        if any(same_name(cell, column) for cell in cells)
+    ]
+    return min(found)[-2:] if found else None
+
+
+def _guessed_header(tables: dict[str, list[Row]], path: Path) -> tuple[str, int]:
+    """The first row that is as wide as most rows are, under the delimiter that splits them most evenly."""
+    found = []
+    for delimiter, rows in tables.items():
+        widths = collections.Counter(len(cells) for _, cells in rows)
+        for width, count in widths.most_common(1):
+            for index, (_, cells) in enumerate(rows[:_TITLE_ROWS]):
+                # Spreadsheets pad a title to the table's width; pandas leaves its index column unnamed.
+                if len(cells) == width and (cells[-1].strip() or sum(map(bool, cells)) > 1):
+                    if (width > 1 or delimiter == _ONE_COLUMN) and all(map(_could_be_name, cells)):
+                        found.append((width > 1, count, delimiter, index))
+                    break
+    if not found:
+        raise ValueError(f"{path}, line 1: found no header; add a first row that names the columns")
+    return max(found)[-2:]
+
+
+def _could_be_name(cell: str) -> bool:
+    return len(cell) <= 40 and len(cell.split()) <= 3 and not cell.strip().isdigit()
+
+
+def _holds_words(rows: list[Row], index: int) -> bool:
+    return any(index < len(cells) and not _NOT_WORDS.fullmatch(cells[index].strip()) for _, cells in rows)

@@ -1,0 +1,83 @@
+"""Batches as a function of the step.
+
+The seed fixes one endless order of sequences. Step s takes the next `batch_size` of them from s × batch_size
+on, and each rank a consecutive share of those. Nothing else has a say, so any number of ranks agree.
+"""
+
+import abc
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from galore_fp8.data.shuffling import permute
+
+STATE_VERSION = 1
+_ORDER_BLOCK = 1 << 12
+
+
+def document_ids(tokens: torch.Tensor, eos_token_id: int) -> torch.Tensor:
+    """Number the documents of each row of tokens[B,S] from 0. An EOS belongs to the document it ends."""
+    ends = tokens == eos_token_id
+    return ends.cumsum(-1) - ends.long()
+
+
+def pack(tokens: np.ndarray, seq_len: int) -> np.ndarray:
+    """A view [n, seq_len + 1] of tokens[T]. Each row starts on the last one's final target."""
+    if len(tokens) <= seq_len:
+        return np.empty((0, seq_len + 1), tokens.dtype)
+    return np.lib.stride_tricks.sliding_window_view(tokens, seq_len + 1)[::seq_len]
+
+
+class Loader(abc.ABC):
+    def __init__(self, batch_size: int, seed: int) -> None:
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be positive, got {batch_size}")
+        self.batch_size, self.seed = batch_size, seed
+
+    def batch(self, step: int, rank: int = 0, world_size: int = 1) -> torch.Tensor:
+        """This rank's share of a step (from 0): int64 [batch_size // world_size, seq_len + 1], on the CPU."""
+        if step < 0 or not 0 <= rank < world_size:
+            raise ValueError(f"there is no step {step} for rank {rank} of {world_size}")
+        if self.batch_size % world_size:
+            raise ValueError(f"{world_size} ranks cannot share a batch of {self.batch_size} sequences")
+        share = self.batch_size // world_size
+        position = step * self.batch_size + rank * share
+        end, parts = position + share, []
+        while position < end:
+            parts.append(self._sequences(position, end - position))
+            position += len(parts[-1])
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What lets a new loader reach the coming steps quickly. It never changes what they hold."""
+        return {"version": STATE_VERSION}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(f"the loader's state has version {state.get('version')}, not {STATE_VERSION}")
+
+    @abc.abstractmethod
+    def _sequences(self, position: int, count: int) -> np.ndarray:
+        """From 1 to `count` sequences of the endless order, starting at `position`."""
+
+
+class MappedLoader(Loader):
+    """Every sequence once an epoch, in a new order each epoch."""
+
+    def __init__(self, sequences: np.ndarray, batch_size: int, seed: int) -> None:
+        super().__init__(batch_size, seed)
+        self.sequences = sequences
+
+    def _sequences(self, position: int, count: int) -> np.ndarray:
+        epoch, index = divmod(position, len(self.sequences))
+        block, offset = divmod(index, _ORDER_BLOCK)
+        return self.sequences[_order(len(self.sequences), self.seed, epoch, block)[offset : offset + count]]
+
+
+@functools.lru_cache(maxsize=8)
+def _order(size: int, seed: int, epoch: int, block: int) -> np.ndarray:
+    """Part of an epoch's order. A block costs little more to compute than a batch, and serves many."""
+    start = block * _ORDER_BLOCK
+    return permute(np.arange(start, min(start + _ORDER_BLOCK, size)), size, seed, epoch)

@@ -1,0 +1,184 @@
+"""The three kinds of tokenizer behind one interface. Only a pretrained one needs transformers to encode."""
+
+import abc
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from galore_fp8.data.cache import fingerprint
+from galore_fp8.data.pieces import Piece
+
+EOS = "<|endoftext|>"
+# `split_special_tokens`: a document that spells out EOS holds those characters, not an end of document.
+_SETTINGS = {"eos_token": EOS, "split_special_tokens": True, "clean_up_tokenization_spaces": False}
+_PROBE = " It's 12345  Caf\u00e9s,\n\tcafe\u0301s \ufb01 \u4e2d\u6587 \U0001f40b."
+
+
+class Tokenizer(abc.ABC):
+    vocab_size: int
+    eos_token_id: int
+    separator: list[int]  # follows every document
+    identity: str  # stays the same across library versions
+
+    @property
+    def dtype(self) -> str:
+        return "<u2" if self.vocab_size <= 1 << 16 else "<u4"
+
+    def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
+        parts = [np.empty(0, self.dtype)]
+        separator = np.array(self.separator, self.dtype)
+        for piece, ids in zip(pieces, self._encode([piece.text for piece in pieces]), strict=True):
+            parts.append(np.asarray(ids, self.dtype))
+            if piece.ends_document:
+                parts.append(separator)
+        return np.concatenate(parts)
+
+    @abc.abstractmethod
+    def _encode(self, texts: list[str]) -> Iterable[Any]: ...
+
+    @abc.abstractmethod
+    def for_transformers(self) -> Any: ...
+
+    @abc.abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+
+class BpeTokenizer(Tokenizer):
+    """Byte-level BPE, so that any text has an exact encoding."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self.backend = backend
+        backend.encode_special_tokens = True
+        self.vocab_size, self.eos_token_id = backend.get_vocab_size(), backend.token_to_id(EOS)
+        self.separator = [self.eos_token_id]
+        self.identity = fingerprint(backend.get_vocab())
+
+    @classmethod
+    def train(cls, texts: Iterable[str], size: int) -> "BpeTokenizer":
+        backend = _byte_level(models.BPE())
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(
+            vocab_size=size, special_tokens=[EOS], initial_alphabet=alphabet, show_progress=False
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    @classmethod
+    def load(cls, folder: Path) -> "BpeTokenizer":
+        return cls(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
+
+    def _encode(self, texts: list[str]) -> Iterable[Any]:
+        return _encode_in_parallel(self.backend, texts)
+
+    def for_transformers(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **_SETTINGS)
+
+    def save(self, folder: Path) -> None:
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **_SETTINGS}
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
+
+
+class ByteTokenizer(BpeTokenizer):
+    """BPE with no merges: token i is byte i, and 256 ends a document."""
+
+    def __init__(self) -> None:
+        # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
+        alphabet, stand_ins = set(pre_tokenizers.ByteLevel.alphabet()), itertools.count(256)
+        vocab = {chr(byte if chr(byte) in alphabet else next(stand_ins)): byte for byte in range(256)}
+        backend = _byte_level(models.BPE(vocab, []))
+        backend.add_special_tokens([EOS])
+        super().__init__(backend)
+
+    def _encode(self, texts: list[str]) -> Iterable[Any]:
+        return (np.frombuffer(text.encode(), np.uint8) for text in texts)
+
+
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, name: str) -> None:
+        self.loaded = loaded = _from_pretrained(name)
+        self.eos_token_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+        if self.eos_token_id is None:
+            raise ValueError(f"tokenizer {name!r} has no end-of-text token to separate documents with")
+        self.separator = [self.eos_token_id]
+        if loaded.bos_token_id != self.eos_token_id and loaded.encode("a")[:1] == [loaded.bos_token_id]:
+            self.separator.append(loaded.bos_token_id)  # its model learned that documents start so
+        vocab = loaded.get_vocab()
+        self.vocab_size = max(vocab.values()) + 1
+        self.identity = fingerprint(vocab, self.separator, list(self._encode([_PROBE])))
+
+    @functools.cached_property
+    def backend(self) -> tokenizers.Tokenizer | None:
+        """A copy of the Rust tokenizer, if there is one, that neither truncates nor pads."""
+        if not hasattr(self.loaded, "backend_tokenizer"):
+            return None
+        backend = tokenizers.Tokenizer.from_str(self.loaded.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        return backend
+
+    def _encode(self, texts: list[str]) -> Iterable[Any]:
+        if self.backend is not None:
+            return _encode_in_parallel(self.backend, texts)
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return (self.loaded.encode(text, **options) for text in texts)
+
+    def for_transformers(self) -> Any:
+        return self.loaded
+
+    def save(self, folder: Path) -> None:
+        self.loaded.save_pretrained(folder)
+
+
+def choose_tokenizer(spec: str) -> Tokenizer | int:
+    """The tokenizer that `spec` names, or the size of one that is yet to be trained."""
+    if spec == "bytes":
+        return ByteTokenizer()
+    if spec.partition(":")[0] != "bpe":
+        return PretrainedTokenizer(spec)
+    size = spec.partition(":")[2]
+    if not size.isdecimal() or not 257 <= int(size) <= 1 << 22:
+        raise ValueError(f"tokenizer {spec!r}: expected bpe:SIZE, with SIZE from 257 to {1 << 22}")
+    return int(size)
+
+
+def cache_key(choice: Tokenizer | int) -> Any:
+    """Stricter than the identity: any change of a tokenizer's rules builds a new cache."""
+    if isinstance(choice, PretrainedTokenizer) and choice.backend is not None:
+        return fingerprint(choice.identity, json.loads(choice.backend.to_str()))
+    return choice if isinstance(choice, int) else choice.identity
+
+
+def _from_pretrained(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            str(Path(name).expanduser()) if name.startswith("~/") else name, trust_remote_code=False
+        )
+    except Exception as error:  # it raises its own, the Hub client's and the HTTP library's
+        raise ValueError(
+            f"tokenizer {name!r} is not bytes, bpe:SIZE, or a folder or Hub name that loads: "
+            + " ".join(str(error).split())
+        ) from error
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _encode_in_parallel(backend: tokenizers.Tokenizer, texts: list[str]) -> Iterable[list[int]]:
+    return (encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False))
