@@ -1,0 +1,50 @@
+"""The shapes that a group's options come to for one weight."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from galore_fp8.optim.bases import Side
+from galore_fp8.optim.options import SIDES, Group
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a weight [rows, columns] is projected.
+
+    Attributes:
+        stripe_width: How many columns of the residual ride beside R each step (rows, on the left).
+        whole_residual: All of the residual is applied, from the full gradient.
+    """
+
+    rows: int
+    columns: int
+    side: Side
+    rank: int
+    stripe_width: int = 0
+    whole_residual: bool = False
+
+    @classmethod
+    def of(cls, weight: Tensor, group: Group) -> "Layout":
+        rows, columns = weight.shape
+        side = SIDES[group["proj_type"]][rows < columns]
+        rank = min(group["rank"], rows, columns)
+        # At full rank the residual is rounding noise, which normalising would blow up.
+        if not group["residual"] or rank == min(rows, columns):
+            return cls(rows, columns, side, rank)
+        if group["residual_share"] == 1:
+            return cls(rows, columns, side, rank, whole_residual=True)
+        width = math.ceil(group["residual_share"] * (rows if side == "left" else columns))
+        return cls(rows, columns, side, rank, stripe_width=width)
+
+    @property
+    def moment_shape(self) -> tuple[int, int]:
+        return self._projected_to(self.rank)
+
+    @property
+    def grad_shape(self) -> tuple[int, int]:
+        return self._projected_to(self.rank + self.stripe_width)
+
+    def _projected_to(self, width: int) -> tuple[int, int]:
+        return self.rows if self.side == "right" else width, self.columns if self.side == "left" else width

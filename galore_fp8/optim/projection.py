@@ -1,0 +1,100 @@
+"""Make a model's backward pass form only low-rank gradients."""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from galore_fp8 import ops
+from galore_fp8.optim.galore_adamw import GaLoreAdamW
+from galore_fp8.optim.groups import is_linear
+
+
+class ProjectedLinear(nn.Linear):
+    """What `project_gradients` turns an `nn.Linear` into: the same layer, heeding its weight's subspace."""
+
+    honours_subspace = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.linear(input, self.weight, self.bias)
+
+
+def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool = False) -> None:
+    """From now on, backward adds each low-rank weight's gradient to a buffer of the optimizer, projected.
+
+    Those weights' `.grad` stays None, so clip with the optimizer's `max_grad_norm` or `clip_grad_norm_`.
+    Parameter objects and the `state_dict` are unchanged. Call it again after `add_param_group`.
+
+    Args:
+        optimizer: A `GaLoreAdamW`, or accelerate's wrapper around one.
+        managed: The training loop knows this optimizer: the model is on its final device, the loop calls
+            `initialize_bases`, and with several ranks it averages `optimizer.gradient_of` each parameter.
+            No hooks are set, and a refresh's full gradients accumulate in `.grad`.
+    """
+    inner = getattr(optimizer, "optimizer", optimizer)
+    if not isinstance(inner, GaLoreAdamW):
+        raise ValueError(f"project_gradients needs a GaLoreAdamW, got {type(inner).__name__}")
+    weights = [p for group in inner.param_groups if group.get("rank") is not None for p in group["params"]]
+    if not weights:
+        raise ValueError("project_gradients found no parameter group with a rank; see galore_param_groups")
+    layers = _layers_of(weights, model)
+    unhooked = inner._project_in_backward(managed)
+
+    slow = [name for name, layer in layers.items() if not _route(layer)]
+    if slow:
+        warnings.warn(
+            f"{len(slow)} layers, such as {slow[0]}, are nn.Linear subclasses that cannot be rerouted: "
+            "their full gradients are formed first and projected after",
+            stacklevel=2,
+        )
+    if unhooked:
+        _set_hooks(model, unhooked, weakref.ref(inner))
+
+
+def _layers_of(weights: Iterable[Tensor], model: nn.Module) -> dict[str, nn.Module]:
+    """The one linear layer that owns each weight, by name."""
+    owners = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
+            owners[param].append((name, module))
+    layers = {}
+    for weight in weights:
+        if weight not in owners:
+            raise ValueError(
+                f"a low-rank weight of shape {tuple(weight.shape)} is not a parameter of the model"
+            )
+        (name, module), *others = owners[weight]
+        remedy = "so backward cannot project its gradient; move it to a group without a rank"
+        if others:
+            raise ValueError(f"{name} is also used as {others[0][0]}, {remedy}")
+        if not is_linear(module) or module.weight is not weight:
+            raise ValueError(f"{name} is not the weight of a linear layer, {remedy}")
+        layers[name] = module
+    return layers
+
+
+def _route(layer: nn.Module) -> bool:
+    """Send the layer through the op that projects, if that can be done."""
+    if type(layer) is nn.Linear:
+        layer.__class__ = ProjectedLinear
+    return getattr(layer, "honours_subspace", False)
+
+
+def _set_hooks(model: nn.Module, weights: list[Tensor], reference: "weakref.ref[GaLoreAdamW]") -> None:
+    # The reference is weak so that the model does not keep a deleted optimizer's moments alive.
+    def receive_gradient(weight: Tensor) -> None:
+        if (optimizer := reference()) is not None:
+            optimizer._receive_gradient(weight)
+
+    def follow_parameters(module: nn.Module, args: object) -> None:
+        if (optimizer := reference()) is not None:
+            optimizer._follow_parameters()
+
+    for weight in weights:
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(receive_gradient)
+    # Trainers move a model to its device after its optimizer is built.
+    model.register_forward_pre_hook(follow_parameters)

@@ -1,0 +1,33 @@
+"""Adam in the subspace, as GaLore was published."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from galore_fp8.kernels.adam import adam_direction
+from galore_fp8.kernels.moments import Moments
+from galore_fp8.optim.rules.rule import Storage
+from galore_fp8.optim.step import Step
+
+
+class Adam:
+    chunk_elements = 2**25
+
+    def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
+        self.moments = Moments.zeros(shape, storage, device)
+
+    def tensors(self, index: int) -> dict[str, Tensor]:
+        return self.moments[index].tensors()
+
+    def rate_factor(self, step: Step) -> float:
+        return step.bias_correction
+
+    def direction(self, grad: Tensor, span: slice, step: Step) -> None:
+        betas, eps = step.group["betas"], step.group["eps"]
+        adam_direction(grad, self.moments[span], grad, betas=betas, eps=eps, gain=step.gain, seeds=step.seeds)
+
+    def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
+        moments = self.moments[index]
+        mean, square = moments.to_float()
+        moments.store(rotate(mean, 1), rotate(square, 2), gain=gain)

@@ -1,0 +1,89 @@
+"""Save and restore parameters' state: a step count and named tensors each."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from galore_fp8.optim.bucket import Bucket, Slot
+
+VERSION = 1
+# The options that decide what a state's tensors mean.
+LAYOUT_KEYS = ("rank", "proj_type", "moments", "rule", "residual", "residual_share")
+
+
+class Home(NamedTuple):
+    """Where the optimizer keeps one parameter."""
+
+    bucket: Bucket[Any]
+    slot: Slot
+
+    def snapshot(self) -> dict[str, Any]:
+        """The step count and live views of the tensors; empty for a parameter that has no state yet."""
+        tensors = self.bucket.tensors(self.slot)
+        return {"step": self.slot.steps, **tensors} if tensors else {}
+
+    @torch.no_grad()
+    def restore(self, name: str, steps: int, fields: Collection[str], read: Callable[[str], Tensor]) -> None:
+        """Copy a saved state in, one tensor at a time, so that every buffer keeps its address."""
+        self.bucket.reset(self.slot, steps, bool(fields))
+        tensors = self.bucket.tensors(self.slot)
+        if set(fields) != set(tensors):
+            raise ValueError(
+                f"the saved optimizer state of {name} holds {sorted(fields)}, "
+                f"but its options need {sorted(tensors)}"
+            )
+        for field, live in tensors.items():
+            saved = read(field)
+            if saved.shape != live.shape:
+                raise ValueError(
+                    f"the saved {field} of {name} has shape {tuple(saved.shape)}, not {tuple(live.shape)}: "
+                    "the model or the rank differs"
+                )
+            live.copy_(saved)
+
+    def load(self, name: str, snapshot: Mapping[str, Any]) -> None:
+        self.restore(name, int(snapshot.get("step", 0)), snapshot.keys() - {"step"}, snapshot.__getitem__)
+
+
+def check_version(version: Any) -> None:
+    if version != VERSION:
+        found = "was not written by this optimizer" if version is None else f"has format version {version}"
+        raise ValueError(f"the saved optimizer state {found}; this release reads version {VERSION}")
+
+
+def check_saved_groups(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    for position, (saved, group) in enumerate(zip(saved_groups, groups, strict=False)):
+        check_version(saved.get("state_version"))
+        for key in LAYOUT_KEYS:
+            if saved.get(key) != group.get(key):
+                raise ValueError(
+                    f"parameter group {position} was saved with {key}={saved.get(key)!r}, "
+                    f"but has {key}={group.get(key)!r}"
+                )
+
+
+def export_named(homes: Mapping[str, Home]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, parameters = {}, {}
+    for name, (bucket, slot) in homes.items():
+        fields = bucket.tensors(slot)
+        tensors |= {f"{name}/{field}": tensor for field, tensor in fields.items()}
+        parameters[name] = {"step": slot.steps, "fields": list(fields)}
+    return tensors, {"version": VERSION, "parameters": parameters}
+
+
+def import_named(homes: Mapping[str, Home], tensors: Mapping[str, Tensor], meta: Mapping[str, Any]) -> None:
+    check_version(meta.get("version"))
+    saved = meta["parameters"]
+    if odd := sorted(saved.keys() ^ homes.keys()):
+        where = "the saved optimizer state" if odd[0] in saved else "the optimizer"
+        raise ValueError(f"parameter {odd[0]} is only in {where} ({len(odd)} differ)")
+    if missing := {f"{name}/{field}" for name in saved for field in saved[name]["fields"]} - set(tensors):
+        raise ValueError(f"the saved optimizer state lacks {min(missing)}")
+    for name, home in homes.items():
+        home.restore(name, saved[name]["step"], saved[name]["fields"], _reader(tensors, name))
+
+
+def _reader(tensors: Mapping[str, Tensor], name: str) -> Callable[[str], Tensor]:
+    return lambda field: tensors[f"{name}/{field}"]

@@ -1,0 +1,97 @@
+"""Each option's update against its formula, written out in fp64 for a projection on the right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from galore_fp8.optim import GaLoreAdamW
+from tests.optim.toy import QUALITY, build, train
+from tests.support.accuracy import randn, relative_error
+
+RANK, GAP, BETA1, BETA2, EPS = 4, 3, 0.9, 0.999, 1e-6
+
+
+def orthogonalized(momentum):
+    left, values, right = torch.linalg.svd(momentum / momentum.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+def expected_updates(grads, bases, *, rule="adam", residual=False, residual_share=1.0, carry_moments=False):
+    rows, columns = grads[0].shape
+    mean = square = torch.zeros(rows, RANK, dtype=torch.float64)
+    for done, (grad, basis) in enumerate(zip(grads, bases, strict=True)):
+        low = grad @ basis.T
+        if carry_moments and done and done % GAP == 0:
+            overlap = bases[done - 1] @ basis.T
+            unknown = (1 - overlap.square().sum(0)) * low.square().mean(0) * (1 - BETA2**done)
+            mean, square = mean @ overlap, square @ overlap.square() + unknown
+        mean, square = BETA1 * mean + (1 - BETA1) * low, BETA2 * square + (1 - BETA2) * low**2
+        if rule == "adam":
+            direction = (
+                mean / (square.sqrt() + EPS) * (1 - BETA2 ** (done + 1)) ** 0.5 / (1 - BETA1 ** (done + 1))
+            )
+        else:
+            direction = orthogonalized(BETA1 * mean + (1 - BETA1) * low) * 0.2 * rows**0.5
+        update = direction @ basis
+        if residual:
+            width = round(columns * residual_share)
+            picked = (torch.arange(width) + done * width) % columns
+            missed = (grad - low @ basis)[:, picked]
+            update[:, picked] += 0.3 * width**0.5 * F.normalize(F.normalize(missed, dim=0), dim=1)
+        yield update
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"carry_moments": True},
+        {"residual": True},
+        {"residual": True, "residual_share": 0.375},
+        {"rule": "orthogonal", "residual": True, "carry_moments": True},
+        QUALITY,
+    ],
+    ids=str,
+)
+def test_updates_follow_the_formulas(device, side, options):
+    as_right = (lambda x: x) if side == "right" else (lambda x: x.T.contiguous())
+    weights = [nn.Parameter(as_right(torch.zeros(24, 16, device=device))) for _ in range(2)]
+    group = {"params": weights, "rank": RANK, "update_proj_gap": GAP, "scale": 0.5}
+    optimizer = GaLoreAdamW([group], lr=0.1, residual_scale=0.3, orthogonal_rms=0.2, **options)
+    grads, bases = [randn(24, 16, seed=step) for step in range(5)], []
+    for grad in grads:
+        weights[0].grad = as_right(grad.flip(0).to(device) * 3)
+        weights[1].grad = as_right(grad.to(device, copy=True))
+        optimizer.step()
+        bases.append(as_right(optimizer.state[weights[1]][side]).double().cpu())
+    expected = -0.05 * sum(expected_updates([grad.double() for grad in grads], bases, **options))
+    # On a GPU, Newton-Schulz runs in BF16.
+    bound = 5e-2 if device.type == "cuda" and "rule" in options else 1e-5
+    assert relative_error(as_right(weights[1]), expected) < bound
+
+
+def test_moments_carried_on_both_sides_stand_for_the_same_full_matrix():
+    weight = nn.Parameter(torch.zeros(12, 10))
+    group = {"params": [weight], "rank": 3, "update_proj_gap": 1, "proj_type": "full"}
+    optimizer = GaLoreAdamW([group], carry_moments=True)
+    left, right = randn(12, 3), randn(3, 10)
+    grads = [left @ randn(3, 3, seed=step) @ right for step in (1, 2)]
+    for weight.grad in grads:
+        optimizer.step()
+    state = optimizer.state[weight]
+    assert (
+        relative_error(state["left"] @ state["exp_avg"] @ state["right"], 0.09 * grads[0] + 0.1 * grads[1])
+        < 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"moments": "8bit"}, {"moments": "bf16"}, {"residual": True}, QUALITY], ids=str
+)
+def test_each_variant_learns_in_bf16(real_device, options):
+    losses = train(*build(real_device, torch.bfloat16, gap=10, **options), [0] * 30, clip=1.0)
+    assert losses[-1] < 0.5 * losses[0]
