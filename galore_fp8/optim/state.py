@@ -65,7 +65,8 @@ def check_saved_groups(saved_groups: list[dict[str, Any]], groups: list[dict[str
 
 
 def export_named(homes: Mapping[str, Home]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors, parameters = {}, {}
+    tensors: dict[str, Tensor] = {}
+    parameters = {}
     for name, (bucket, slot) in homes.items():
         fields = bucket.tensors(slot)
         tensors |= {f"{name}/{field}": tensor for field, tensor in fields.items()}

@@ -19,7 +19,7 @@ class Toy(nn.Module):
             nn.Sequential(nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 16, bias=False), nn.Linear(16, 16))
             for _ in range(2)
         )
-        self.head = nn.Linear(16, 5)
+        self.head = nn.Linear(16, 16)  # A narrower one would cap the rank of the gradients before it.
 
     def forward(self, x):
         for block in self.mlp:
@@ -51,7 +51,7 @@ def backward(model, step, *, micro_batches=1, factor=1.0):
     inputs = randn(64, 16, seed=step, device=like.device, dtype=like.dtype).requires_grad_()
     total = 0
     for x in inputs.chunk(micro_batches):
-        loss = F.mse_loss(model(x), x.detach()[:, :5].sin() * x.detach()[:, 5:10]) / micro_batches
+        loss = F.mse_loss(model(x), (2 * x.detach().roll(1, 1)).sin()) / micro_batches
         (loss * factor).backward()
         total += loss.item()
     return total
