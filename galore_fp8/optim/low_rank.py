@@ -1,5 +1,8 @@
 """Low-rank weights of one shape, with their bases, gradients and moments stacked."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -18,6 +21,16 @@ from galore_fp8.optim.update import update_weights
 _REFRESH_ELEMENTS = 2**25
 # Past 8, torch's batched triangular solve leaves cuBLAS's fast routine.
 _REFRESH_BATCH = 8
+
+
+@contextlib.contextmanager
+def _tf32() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    previous, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = previous
 
 
 class LowRankBucket(Bucket[Matrix]):
@@ -127,9 +140,10 @@ class LowRankBucket(Bucket[Matrix]):
 
     def _project(self, matrices: list[Matrix]) -> Tensor:
         grads = torch.empty(len(matrices), *self.layout.grad_shape, dtype=self.dtype, device=self.device)
-        for matrix, out in zip(matrices, grads, strict=True):
-            assert matrix.param.grad is not None
-            self.projectors.select(matrix.position).project(matrix.param.grad, out)
+        with _tf32() if self.group["allow_tf32"] else contextlib.nullcontext():
+            for matrix, out in zip(matrices, grads, strict=True):
+                assert matrix.param.grad is not None
+                self.projectors.select(matrix.position).project(matrix.param.grad, out)
         return grads
 
     def _chunk_length(self) -> int:

@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -90,6 +91,8 @@ def _set_hooks(model: nn.Module, weights: list[Tensor], reference: "weakref.ref[
             optimizer._receive_gradient(weight)
 
     def follow_parameters(module: nn.Module, args: object) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return
         if (optimizer := reference()) is not None:
             optimizer._follow_parameters()
 

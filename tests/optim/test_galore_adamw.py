@@ -142,6 +142,12 @@ def test_small_bf16_updates_survive_on_average(real_device, group):
     assert (1 - weight.float()).mean().item() == pytest.approx((1 - exact).mean().item(), rel=0.3)
 
 
+def test_tf32_stays_close_and_leaves_torch_s_setting_alone(real_device):
+    exact, fast = (train(*build(real_device, allow_tf32=allow), range(4)) for allow in (False, True))
+    assert fast == pytest.approx(exact, rel=1e-3)
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
 def test_cohorts_take_turns_evenly():
     model, optimizer = build(gap=6, cohorts=3)
     find_bases, refreshed = optimizer.find_bases, []
