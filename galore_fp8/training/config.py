@@ -1,0 +1,209 @@
+"""Every setting of a run, as frozen dataclasses. docs/configuration.md explains the keys.
+
+Nothing here imports torch, so a mistake is reported at once.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from galore_fp8.training import schema
+from galore_fp8.training.schema import Count, Fraction, NonNegative, Positive, ProperFraction, Seed, Size
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    pretrained: str | None = None
+    vocab_size: Size | None = None
+    hidden_size: Size = 128
+    intermediate_size: Size = 384
+    num_hidden_layers: Size = 2
+    num_attention_heads: Size = 4
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Positive = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    max_position_embeddings: Size = 2048
+    tie_word_embeddings: bool = False
+    initializer_range: Positive = 0.02
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    fused: bool = True
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        heads, groups = self.num_attention_heads, self.num_key_value_heads
+        if self.head_dim is None and self.hidden_size % heads:
+            raise ValueError(
+                f"model.num_attention_heads={heads} does not divide model.hidden_size={self.hidden_size}"
+            )
+        if groups is not None and heads % groups:
+            raise ValueError(
+                f"model.num_key_value_heads={groups} does not divide model.num_attention_heads={heads}"
+            )
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | None = None
+    text_column: str | None = None
+    tokenizer: str | None = None
+    sample_by: str = "document"
+    validation_path: str | None = None
+    validation_fraction: ProperFraction | None = None
+    name: str | None = None
+    revision: str | None = None
+    streaming: bool = False
+    cache_dir: str | None = None
+    mask_documents: bool = False
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    method: Literal["galore", "adamw"] = "galore"
+    lr: NonNegative = 0.01
+    scale: NonNegative = 0.25
+    betas: tuple[ProperFraction, ProperFraction] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    moments: Literal["param", "fp32", "bf16", "8bit"] = "param"
+    allow_tf32: bool = True
+    schedule: Literal["cosine", "constant", "wsd"] = "cosine"
+    warmup: Fraction = 0.1
+    decay: Fraction = 0.2
+    final_lr_ratio: Fraction = 0.1
+    # The rest has no meaning for AdamW.
+    rank: Size | Auto = "auto"
+    gradient: Literal["projected", "full"] = "projected"
+    update_proj_gap: Size = 200
+    proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std"
+    refresh: Literal["subspace", "svd"] = "subspace"
+    cohorts: Size = 8
+    carry_moments: bool = False
+    rule: str = "adam"
+    orthogonal_rms: Positive = 0.25
+    residual: bool = False
+    residual_scale: NonNegative = 0.25
+    residual_share: Fraction | Auto = "auto"
+
+    def __post_init__(self) -> None:
+        if self.residual_share == 0:
+            raise ValueError("optim.residual_share must be above 0; set optim.residual=false for none")
+        if self.projected and self.refresh == "svd":
+            raise ValueError("optim.refresh=svd needs optim.gradient=full")
+        if self.projected and self.residual and self.residual_share == 1:
+            raise ValueError("optim.residual_share=1 needs optim.gradient=full")
+        if self.method == "galore" and self.residual and self.proj_type == "full":
+            raise ValueError("optim.residual=true needs a projection on one side, not optim.proj_type=full")
+
+    @property
+    def projected(self) -> bool:
+        """Whether backward forms only the low-rank gradients."""
+        return self.method == "galore" and self.gradient == "projected"
+
+    @property
+    def stripe_share(self) -> float:
+        """`residual_share` as a number."""
+        if self.residual_share == "auto":
+            return 0.25 if self.projected else 1.0
+        return self.residual_share
+
+    def rank_for(self, hidden_size: int) -> int | None:
+        """`rank` as a number; None for AdamW."""
+        if self.method == "adamw":
+            return None
+        return max(1, hidden_size // 4) if self.rank == "auto" else self.rank
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Size = 400
+    seq_len: Size = 128
+    micro_batch_size: Size = 16
+    grad_accum: Size | None = None
+    batch_size: Size | None = None
+    clip: NonNegative | None = 1.0
+    log_every: Size = 10
+    eval_every: Count = 200
+    eval_sequences: Count = 128
+    cuda_graph: bool | Auto = "auto"
+    reuse_weights: bool = True
+    memory_limit_gib: Positive | None = None
+    preflight: bool = True
+    diagnostics_every: Count = 0
+
+    def micro_batches(self, world_size: int) -> int:
+        """How many micro-batches each rank runs in a step."""
+        if self.grad_accum is not None or self.batch_size is None:
+            return self.grad_accum or 1
+        if self.batch_size % (self.micro_batch_size * world_size):
+            raise ValueError(
+                f"train.batch_size={self.batch_size} is not a multiple of "
+                f"train.micro_batch_size={self.micro_batch_size} times {world_size} rank(s)"
+            )
+        return self.batch_size // (self.micro_batch_size * world_size)
+
+    def sequences(self, world_size: int) -> int:
+        """The global batch: a step's sequences over all ranks and micro-batches."""
+        return self.micro_batch_size * self.micro_batches(world_size) * world_size
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    max_non_finite: Size = 5
+    spike_factor: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.spike_factor is not None and self.spike_factor <= 1:
+            raise ValueError(f"guard.spike_factor must be above 1, or null, not {self.spike_factor}")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    enabled: bool = True
+    every: Count = 1000
+    keep: Size = 2
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+
+
+@dataclass(frozen=True)
+class LoggerConfig:
+    backend: Literal["wandb", "none"] = "wandb"
+    project: str = "galore-fp8"
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    run_dir: str | None = None
+    seed: Seed = 0
+    precision: Literal["fp8", "bf16", "fp32"] = "fp8"
+    deterministic: bool = False
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig = TrainConfig()
+    guard: GuardConfig = GuardConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    logger: LoggerConfig = LoggerConfig()
+
+    def __post_init__(self) -> None:
+        if self.precision == "fp32" and self.model.dtype != "fp32":
+            raise ValueError("precision=fp32 needs model.dtype=fp32")
+
+    @classmethod
+    def from_dict(cls, values: Any) -> "Config":
+        """Check nested plain values. Keys that are absent take their defaults."""
+        return schema.parse(cls, values)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
