@@ -4,12 +4,16 @@ import collections
 import contextlib
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from galore_fp8.data.columns import SAMPLE_ROWS, choose_column, same_name
 from galore_fp8.data.decoding import MAX_RECORD_CHARS, peek, read_text, split_lines
+
+logger = logging.getLogger(__name__)
 
 Row = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
@@ -29,21 +33,41 @@ def csv_texts(path: Path, column: str | None) -> Iterator[str]:
     (header_line, header), *body = tables[delimiter][start:]
     strings = [name for index, name in enumerate(header) if _holds_words(body, index)]
     index = header.index(choose_column(header, strings, column, f"{path}, line {header_line}"))
-    for line, cells in _rows(itertools.islice(lines, header_line - 1, None), delimiter, path, header_line):
+    dialect: dict[str, Any] = {
+        "delimiter": delimiter,
+        "quoting": _tab_quoting(path, header_line) if delimiter == "\t" else csv.QUOTE_MINIMAL,
+        "skipinitialspace": len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
+    }
+    rows = _rows(itertools.islice(lines, header_line - 1, None), path, header_line, **dialect)
+    _, header = next(rows)
+    for line, cells in rows:
         if len(cells) <= index or any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(
                 f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "
                 f"text that holds {delimiter!r} or a line break must be in double quotes"
             )
-        if cells != header:
+        if cells != header:  # files joined end to end repeat it
             yield cells[index]
 
 
+def _tab_quoting(path: Path, header_line: int) -> int:
+    """Spreadsheets quote a TSV as they do a CSV, but in most corpora a quote is just a character."""
+    lines = itertools.islice(split_lines(read_text(path), path), header_line - 1, None)
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    try:
+        collections.deque(reader, maxlen=0)
+    except csv.Error:
+        line = header_line - 1 + reader.line_num
+        logger.warning("%s, line %d: not quoted as CSV is, so all quotes are kept as text", path, line)
+        return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
 def _rows(
-    lines: Iterable[str], delimiter: str, path: Path, first_line: int = 1, strict: bool = True
+    lines: Iterable[str], path: Path, first_line: int = 1, strict: bool = True, **dialect: Any
 ) -> Iterator[Row]:
     """The rows that are not blank."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=strict)
+    reader = csv.reader(lines, strict=strict, **dialect)
     line = first_line
     try:
         for cells in reader:
@@ -59,7 +83,7 @@ def _rows(
 def _sample_rows(lines: list[str], delimiter: str, path: Path) -> list[Row]:
     rows: list[Row] = []
     with contextlib.suppress(ValueError):  # the wrong delimiter, or a fault that the real pass will report
-        rows.extend(itertools.islice(_rows(lines, delimiter, path, strict=False), SAMPLE_ROWS))
+        rows.extend(itertools.islice(_rows(lines, path, strict=False, delimiter=delimiter), SAMPLE_ROWS))
     return rows
 
 
@@ -96,4 +120,6 @@ def _could_be_name(cell: str) -> bool:
 
 
 def _holds_words(rows: list[Row], index: int) -> bool:
-    return any(index < len(cells) and not _NOT_WORDS.fullmatch(cells[index].strip()) for _, cells in rows)
+    """Whether most of the column's values are words: one of numbers may have a stray "Total" or "#N/A"."""
+    values = [cells[index].strip() for _, cells in rows if index < len(cells) and cells[index].strip()]
+    return 2 * sum(not _NOT_WORDS.fullmatch(value) for value in values) > len(values)

@@ -1,0 +1,126 @@
+"""The held-out split, the tokenizers and the limits of `load_corpus`."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from galore_fp8.data import load_corpus, pieces
+from tests.data.documents import DOCUMENTS, documents_of, prose, tokens_of, unpack
+
+
+def test_the_default_corpus_is_moby_dick():
+    corpus = load_corpus(seq_len=128)
+    assert b"Call me Ishmael" in bytes(token for token in unpack(corpus._train) if token < 256)
+    assert (corpus.vocab_size, corpus.eos_token_id) == (257, 256)
+    assert corpus.train_sequences > 8000 and len(corpus.validation()) >= 500
+
+
+def test_sequences_are_full_and_every_token_is_a_target_once(write_jsonl):
+    corpus = load_corpus(write_jsonl(DOCUMENTS), seq_len=8, validation_fraction=0)
+    expected = tokens_of(DOCUMENTS)
+    assert corpus.train_sequences == (len(expected) - 1) // 8
+    assert unpack(corpus._train) == expected[: 8 * corpus.train_sequences + 1]
+    assert corpus.validation().shape == (0, 9)
+
+
+@pytest.mark.parametrize("fraction", [None, 0.05, 0.5])
+def test_no_held_out_document_is_trained_on_even_if_it_is_repeated(write_jsonl, fraction):
+    documents = 3 * prose(200)
+    corpus = load_corpus(write_jsonl(documents), seq_len=1, validation_fraction=fraction)
+    train, held_out = documents_of(corpus._train), documents_of(corpus.validation())
+    assert not set(train) & set(held_out)
+    assert sorted(train + held_out) == sorted(documents)
+    assert len(held_out) / len(documents) == pytest.approx(fraction or 0.1, abs=0.02)
+
+
+def test_a_given_validation_set_is_taken_out_of_the_training_text(write_jsonl):
+    documents = prose(20)
+    corpus = load_corpus(
+        write_jsonl(documents), seq_len=1, validation_path=write_jsonl(documents[:4], "held.jsonl")
+    )
+    assert documents_of(corpus._train) == documents[4:]
+    assert documents_of(corpus.validation()) == documents[:4]
+
+
+def test_a_single_short_document_gives_up_its_end(write_jsonl):
+    (text,) = prose(1, words=400)
+    corpus = load_corpus(write_jsonl([text]), seq_len=1, validation_fraction=0.25)
+    (train,), (held_out,) = documents_of(corpus._train), documents_of(corpus.validation())
+    assert train + held_out == text and len(held_out) == -(-len(text) // 4)
+
+
+def test_validation_rows_are_spread_and_fixed(corpus_file):
+    corpus = load_corpus(corpus_file, seq_len=16)
+    everything = corpus.validation()
+    assert everything.dtype == torch.int64
+    assert torch.equal(corpus.validation(2), everything[[0, len(everything) // 2]])
+    assert torch.equal(corpus.validation(10**9), everything)
+
+
+@given(text=st.text("ab \n", max_size=200), cuts=st.lists(st.integers(0, 200), max_size=5))
+def test_pieces_do_not_depend_on_how_the_text_was_read(text, cuts):
+    edges = [0, *sorted(cuts), 200]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "PIECE_CHARS", 16)
+        patch.setattr(pieces, "_CUT_RANGE", 8)
+        whole = list(pieces.cut_chunks([text]))
+        assert list(pieces.cut_chunks(map(text.__getitem__, map(slice, edges, edges[1:])))) == whole
+    assert "".join(piece.text for piece in whole) == (text.strip("\n") if text.strip() else "")
+    assert all(len(piece.text) <= 16 for piece in whole)
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "bpe:400"])
+def test_a_saved_tokenizer_encodes_as_training_did(tmp_path, write_jsonl, tokenizer):
+    from transformers import AutoTokenizer
+
+    documents = [*DOCUMENTS, "says <|endoftext|> aloud 🐋", *prose(1, words=12_000)]  # the last is cut up
+    path = write_jsonl(documents)
+    corpus = load_corpus(path, seq_len=1, tokenizer=tokenizer, validation_fraction=0)
+    corpus.save_tokenizer(tmp_path / "saved")
+    loaded = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    encoded = loaded(documents).input_ids
+    assert unpack(corpus._train) == [token for ids in encoded for token in (*ids, loaded.eos_token_id)]
+    assert loaded.batch_decode(encoded) == documents
+    assert len(loaded) == corpus.vocab_size == (257 if tokenizer == "bytes" else 400)
+    again = load_corpus(path, seq_len=1, tokenizer=tmp_path / "saved", validation_fraction=0)
+    assert unpack(again._train) == unpack(corpus._train)
+
+
+def test_a_tokenizer_is_not_trained_on_held_out_text(write_jsonl):
+    held_out = write_jsonl(["zzzz " * 500], "held.jsonl")
+    corpus = load_corpus(write_jsonl(prose(20)), seq_len=1, tokenizer="bpe:300", validation_path=held_out)
+    assert not any("zz" in token for token in corpus.tokenizer.get_vocab())
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"])
+def test_a_hub_tokenizer(write_jsonl, name):
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} is not available")
+    documents = [*DOCUMENTS, *prose(1, words=12_000)]
+    corpus = load_corpus(write_jsonl(documents), seq_len=1, tokenizer=name, validation_fraction=0)
+    encoded = loaded(documents, add_special_tokens=False).input_ids
+    assert unpack(corpus._train) == [token for ids in encoded for token in (*ids, loaded.eos_token_id)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seq_len": 0}, "seq_len must be positive"),
+        ({"seq_len": 10**6}, "too short: its train split has"),
+        ({"seq_len": 20_000}, "its validation split has .* validation_fraction"),
+        ({"validation_fraction": 1}, "validation_fraction must be"),
+        ({"tokenizer": "bpe:100"}, "SIZE from 257"),
+        ({"tokenizer": "bpe"}, "expected bpe:SIZE"),
+        ({"tokenizer": "/no/such/folder"}, "is not bytes, bpe:SIZE, or a folder"),
+        ({"sample_by": "word"}, "sample_by must be"),
+    ],
+)
+def test_bad_settings(corpus_file, options, message):
+    with pytest.raises(ValueError, match=message):
+        load_corpus(corpus_file, **{"seq_len": 16, **options})

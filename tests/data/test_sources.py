@@ -1,0 +1,109 @@
+"""Folders, globs, `save_to_disk` and datasets."""
+
+import json
+
+import pytest
+
+from galore_fp8.data import load_corpus
+from tests.data.documents import DOCUMENTS, documents_of, prose, read
+
+TRAIN, VALIDATION = prose(30), prose(5, seed=1)
+
+
+def splits(path, **options):
+    corpus = load_corpus(path, seq_len=1, **options)
+    return documents_of(corpus._train), documents_of(corpus.validation())
+
+
+def test_a_folder_or_a_glob_of_text_files_equals_one_table(tmp_path, write_jsonl):
+    folder = tmp_path / "my texts, v=2 [é]"
+    (folder / "more").mkdir(parents=True)
+    for index, text in enumerate(DOCUMENTS):
+        (folder / ("more" if index > 2 else "") / f"{index}.txt").write_text(text + "\n")
+    for stray in ("README.md", ".hidden.txt", "cover.png"):
+        (folder / stray).write_text("not part of the corpus")
+    assert read(folder) == read(tmp_path / "my*" / "**" / "*.txt") == DOCUMENTS
+    forms = [load_corpus(path, seq_len=1, validation_fraction=0) for path in (folder, write_jsonl(DOCUMENTS))]
+    assert forms[0].identity == forms[1].identity
+
+
+def test_files_named_as_splits_are_splits(tmp_path, write_jsonl):
+    write_jsonl(TRAIN, "set/train-00000.jsonl")
+    write_jsonl(VALIDATION, "set/valid.jsonl")
+    write_jsonl(["kept for the end"], "set/test.jsonl")
+    assert splits(tmp_path / "set") == (TRAIN, VALIDATION)
+
+
+def test_a_story_about_a_train_is_not_a_split(tmp_path):
+    (tmp_path / "night train.txt").write_text("one")
+    (tmp_path / "whale.txt").write_text("two")
+    assert read(tmp_path) == ["one", "two"]
+
+
+def test_a_validation_file_inside_the_training_folder_is_not_trained_on(tmp_path, write_jsonl):
+    write_jsonl(TRAIN, "set/a.jsonl")
+    held_out = write_jsonl(VALIDATION, "set/b.jsonl")
+    assert splits(tmp_path / "set", validation_path=held_out) == (TRAIN, VALIDATION)
+    with pytest.raises(ValueError, match="nothing to train on"):
+        splits(held_out, validation_path=held_out)
+
+
+def test_save_to_disk(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    train, validation = (Dataset.from_dict({"text": texts}) for texts in (TRAIN, VALIDATION))
+    train.save_to_disk(tmp_path / "one", num_shards=3)
+    DatasetDict(train=train, validation=validation).save_to_disk(tmp_path / "both")
+    assert read(tmp_path / "one") == TRAIN
+    assert splits(tmp_path / "both") == (TRAIN, VALIDATION)
+
+
+@pytest.fixture
+def hub(tmp_path, write_jsonl, monkeypatch):
+    """Serves the name someone/stories from a local repository, through the real `load_dataset`."""
+    import datasets
+
+    for shard in range(3):
+        write_jsonl(TRAIN[10 * shard : 10 * shard + 10], f"repo/en/train-{shard}.jsonl")
+    write_jsonl(VALIDATION, "repo/en/validation-0.jsonl")
+    files = [{"split": split, "path": f"en/{split}-*"} for split in ("train", "validation")]
+    card = {"configs": [{"config_name": "en", "data_files": files}]}
+    (tmp_path / "repo" / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    real = datasets.load_dataset
+
+    def load_dataset(path, **options):
+        if path != "someone/stories":
+            raise datasets.exceptions.DatasetNotFoundError(f"Dataset '{path}' doesn't exist\non the Hub")
+        return real(str(tmp_path / "repo"), cache_dir=str(tmp_path / "downloads"), **options)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
+def test_a_hub_dataset(hub):
+    assert splits("someone/stories", name="en") == (TRAIN, VALIDATION)
+
+
+def test_a_streamed_hub_dataset(hub):
+    corpus = load_corpus("someone/stories", name="en", seq_len=1, streaming=True)
+    assert documents_of(corpus.validation()) == VALIDATION
+    size = sum(len(text) + 1 for text in TRAIN) - 1
+    epoch = corpus.train_loader(size).batch(0)
+    letters = "".join(TRAIN).count("e")
+    assert (epoch[:, 1] == ord("e")).sum() == letters and (epoch[:, 1] == 256).sum() == len(TRAIN)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("missing/corpus.jsonl", "no such file or folder: missing/corpus.jsonl"),
+        ("nothing*.txt", "found no text"),
+        (" ", "the data path is empty"),
+        ("/dev/null", "a pipe or a device"),
+        ("someone/else", "neither a local file nor a dataset that loads: .* exist on the Hub"),
+        ("random:one", "expected random:VOCAB"),
+    ],
+)
+def test_a_path_that_names_nothing(hub, path, message):
+    with pytest.raises(ValueError, match=message):
+        read(path)
