@@ -1,0 +1,6 @@
+"""Checkpoints: safetensors files and a JSON manifest. docs/reliability.md describes the format."""
+
+from galore_fp8.training.checkpoint.saved import Checkpoint, find_checkpoint
+from galore_fp8.training.checkpoint.store import Checkpoints
+
+__all__ = ["Checkpoint", "Checkpoints", "find_checkpoint"]

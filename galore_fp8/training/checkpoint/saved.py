@@ -1,0 +1,136 @@
+"""Find a whole checkpoint, and read tensors or slices of them from it, however they were sharded."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from galore_fp8.optim.shards import Shard
+from galore_fp8.training.checkpoint import manifest as manifests
+from galore_fp8.training.checkpoint.manifest import DamagedError, Manifest
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class LazyMapping(Mapping[str, T], Generic[T]):
+    def __init__(self, keys: list[str], read: Callable[[str], T]) -> None:
+        self._keys, self._read = dict.fromkeys(keys), read
+
+    def __getitem__(self, key: str) -> T:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+class Checkpoint:
+    """A checkpoint that has been verified.
+
+    Attributes:
+        step: How many steps were complete.
+        extra: What the training loop saved with it.
+        keys: Of its tensors. A weight's is its name, and any other has a "/".
+    """
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = path, manifest
+        self.step: int = manifest["step"]
+        self.extra: dict[str, Any] = manifest["extra"]
+        self._holders: dict[str, list[Any]] = defaultdict(list)
+        for name in sorted(manifest["files"]):
+            file = safe_open(path / name, framework="pt")
+            for key in file.keys():  # noqa: SIM118
+                self._holders[key].append(file)
+        self.keys = list(self._holders)
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """Whole CPU tensors by Hugging Face name, each read when asked for. A tied head is left out."""
+        return LazyMapping([key for key in self.keys if "/" not in key], self.read)
+
+    def read(self, key: str, shard: Shard | None = None) -> Tensor:
+        """The tensor, or the slice of it that belongs with `shard`."""
+        return join(self.pieces(key), self.split_dim(key), shard)
+
+    def pieces(self, key: str) -> list[Tensor]:
+        """What each rank saved of the tensor, mapped into memory."""
+        return [file.get_tensor(key) for file in self._holders[key]]
+
+    def split_dim(self, key: str) -> int:
+        return self.manifest["split"].get(key, 0)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        shapes, dim = [file.get_slice(key).get_shape() for file in self._holders[key]], self.split_dim(key)
+        return *shapes[0][:dim], sum(shape[dim] for shape in shapes), *shapes[0][dim + 1 :]
+
+
+def join(pieces: list[Tensor], dim: int, shard: Shard | None) -> Tensor:
+    """`shard`'s slice of the concatenation of `pieces` along `dim`. Nothing outside it is copied."""
+    if shard is not None:
+        start, stop, wanted = shard.start, shard.start + shard.length, []
+        for piece in pieces:
+            wanted.append(piece[(slice(None),) * shard.dim + (slice(max(start, 0), max(stop, 0)),)])
+            if shard.dim == dim:
+                start, stop = start - piece.shape[dim], stop - piece.shape[dim]
+        pieces = wanted
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+
+
+def folder_name(step: int) -> str:
+    return f"step_{step:08d}"
+
+
+def newest_first(directory: Path) -> list[Path]:
+    folders = [path for path in directory.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
+
+
+def first_whole(folders: list[Path], verify: Callable[[Path], Manifest]) -> Checkpoint | None:
+    """The first of `folders` that is not damaged. None only if there are no folders."""
+    problems = []
+    for folder in folders:
+        try:
+            manifest = verify(folder)
+        except DamagedError as error:
+            problems.append(f"checkpoint {folder} is damaged: {error}")
+            continue
+        for problem in problems:
+            log.warning("%s; using %s instead", problem, folder.name)
+        return Checkpoint(folder, manifest)
+    if problems:
+        raise DamagedError(f"{'; '.join(problems)}; no whole one is left")
+    return None
+
+
+def find_checkpoint(path: str | Path) -> Checkpoint:
+    """The newest whole checkpoint of a run's folder or of its checkpoints/, or the one that `path` is."""
+    path = Path(path)
+    if (path / manifests.NAME).exists():
+        folders = [path]
+    else:
+        folders = newest_first(path / "checkpoints") or newest_first(path)
+    found = first_whole(folders, _verify)
+    if found is None:
+        raise ValueError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} is not a folder")
+    return found
+
+
+def _verify(folder: Path) -> Manifest:
+    manifest = manifests.read_manifest(folder)
+    manifests.verify_files(folder, manifest, manifest["files"])
+    return manifest
