@@ -95,7 +95,8 @@ def opaque(
             with on_device(args[0].device):
                 return launcher(*args, **kwargs)
 
-        operator = torch.library.custom_op(f"galore_fp8::{name}", run, mutates_args=mutates)
+        schema = torch.library.infer_schema(launcher, mutates_args=mutates)
+        operator = torch.library.custom_op(f"galore_fp8::{name}", run, mutates_args=mutates, schema=schema)
         if fake is not None:
             operator.register_fake(fake)
 

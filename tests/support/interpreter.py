@@ -52,6 +52,15 @@ def install():
             return result
         return interpreter.TensorHandle(convert_float(result.data, tl.float32, tl.bfloat16), tl.bfloat16)
 
+    def create_si_to_fp(self, source, target):
+        if target.scalar == tl.bfloat16:
+            source = self.cast_impl(source, tl.float32)
+        return self.cast_impl(source, target)
+
+    def create_fma(self, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data  # the stock one rounds the product
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
     def patch_lang_tensor(tensor, scope):
         stock_patch(tensor, scope)
         # NumPy 2.4 no longer turns a one-element array into an int.
@@ -61,3 +70,5 @@ def install():
     interpreter._patch_lang_tensor = patch_lang_tensor
     builder.create_dot = create_dot
     builder.binary_op = binary_op
+    builder.create_fma = create_fma
+    builder.create_si_to_fp = create_si_to_fp

@@ -1,0 +1,144 @@
+"""Blockwise quantization to E4M3: scale = amax / 448, data = x / scale, by rows and transposed in one pass."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from galore_fp8.kernels.dispatch import opaque
+from galore_fp8.kernels.forms import Form, Forms, block_scale, infinity_to_nan, store_rows, store_values
+from galore_fp8.kernels.language import ceil_div, tl, triton
+from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Quantized
+
+# (rows of a tile, warps). A transposed form or a square block needs all 128 rows in one program.
+THIN_TILE = (32, 4)
+SQUARE_TILE = (BLOCK, 8)
+
+
+def quantize(x: Tensor, block: tuple[int, int] = ROW_BLOCK, *, power_of_two: bool = False) -> Quantized:
+    """Quantize the last two dims of `x` to E4M3, with one fp32 scale for each block.
+
+    Args:
+        x: [..., M, K], any strides. A NaN or Inf comes out as NaN and leaves its neighbours intact.
+        block: (1, 128) for activations and gradients, (128, 128) for weights.
+        power_of_two: Round each scale up to a power of two.
+    """
+    if tuple(block) not in (ROW_BLOCK, SQUARE_BLOCK):
+        raise ValueError(f"block must be (1, 128) or (128, 128), not {block}")
+    if x.dim() < 2 or x.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"quantize takes a floating-point matrix or stack, not {x.dtype} {list(x.shape)}")
+    square = block[0] == BLOCK
+    data, scale = _quantize(x.detach(), square, power_of_two)
+    return Quantized(data, scale, SQUARE_BLOCK if square else ROW_BLOCK)
+
+
+def forms_of(x: Tensor, wanted: Form, block: tuple[int, int] = ROW_BLOCK) -> Forms:
+    """The wanted forms of `x`, from one pass over it. The plain form is `x` itself."""
+    out = Forms.empty(x.shape, wanted & ~Form.PLAIN, x, block)
+    quantize_into(x, out)
+    return Forms(x if Form.PLAIN in wanted else None, out.rows, out.columns)
+
+
+def quantize_into(x: Tensor, out: Forms, *, power_of_two: bool = False) -> None:
+    """Fill the FP8 forms of `out`. They may exceed `x` up to whole blocks, and are zero there."""
+    target = out.rows or out.columns
+    if target is None or x.numel() == 0:
+        return
+    if not out.takes_kernel(x.device):
+        out.fill_reference(x, power_of_two)
+        return
+    square = target.block == SQUARE_BLOCK
+    tile = SQUARE_TILE if square or out.columns else THIN_TILE
+    stack = x.reshape(-1, *x.shape[-2:])
+    _launch(stack, out, None, ceil_div(x.shape[-2], tile[0]), tile, square, power_of_two)
+
+
+def quantize_groups(x: Tensor, spans: Tensor, wanted: Form) -> Forms:
+    """As `forms_of`, but block i of the transposed form holds rows `spans[i, 0]:spans[i, 1]` of x [M, K].
+
+    So no scale is shared between two groups of rows. Rows outside every span are not quantized.
+    """
+    blocks, width = len(spans), x.shape[1]
+    out = Forms(
+        rows=Forms.empty(x.shape, wanted & Form.ROWS, x).rows,
+        columns=Forms.empty((blocks * BLOCK, width), wanted & Form.COLUMNS, x).columns,
+    )
+    if x.numel() == 0:
+        return out
+    if out.takes_kernel(x.device):
+        _launch(x[None], out, spans, blocks, SQUARE_TILE, False, False)
+        return out
+    Forms(rows=out.rows).fill_reference(x)
+    row = spans[:, :1] + torch.arange(BLOCK, device=x.device)
+    padded = torch.where((row < spans[:, 1:])[..., None], x[row.clamp(max=len(x) - 1)], 0)
+    Forms(columns=out.columns).fill_reference(padded.flatten(0, 1))
+    return out
+
+
+def _allocate(x: Tensor, square: bool, power_of_two: bool) -> tuple[Tensor, Tensor]:
+    out = Quantized.empty(x.shape, SQUARE_BLOCK if square else ROW_BLOCK, x.device)
+    return out.data, out.scale
+
+
+@opaque("quantize", fake=_allocate)
+def _quantize(x: Tensor, square: bool, power_of_two: bool) -> tuple[Tensor, Tensor]:
+    out = Quantized.empty(x.shape, SQUARE_BLOCK if square else ROW_BLOCK, x.device)
+    quantize_into(x, Forms(rows=out), power_of_two=power_of_two)
+    return out.data, out.scale
+
+
+def _launch(
+    stack: Tensor,
+    out: Forms,
+    spans: Tensor | None,
+    row_blocks: int,
+    tile: tuple[int, int],
+    square: bool,
+    power_of_two: bool,
+) -> None:
+    batches, height, width = stack.shape
+    _, rows, columns = out.sinks()
+    quantize_kernel[(batches * row_blocks * ceil_div(width, BLOCK),)](
+        stack, rows, columns, spans, height, width, row_blocks, *stack.stride(),
+        ROWS=tile[0], SQUARE=square, POWER_OF_TWO=power_of_two, num_warps=tile[1],
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["row_blocks"])
+def quantize_kernel(
+    x, rows, columns, spans, height, width, row_blocks, batch_stride, row_stride, column_stride,
+    ROWS: tl.constexpr, SQUARE: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    column_blocks = tl.cdiv(width, 128)
+    column_block = tl.program_id(0) % column_blocks
+    row_block = tl.program_id(0) // column_blocks % row_blocks
+    batch = (tl.program_id(0) // column_blocks // row_blocks).to(tl.int64)
+    if spans is None:
+        first, last = row_block * ROWS, height
+    else:
+        first, last = tl.load(spans + 2 * row_block), tl.load(spans + 2 * row_block + 1)
+    row = first + tl.arange(0, ROWS)
+    column = column_block * 128 + tl.arange(0, 128)
+    offset = row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
+    inside = (row < last)[:, None] & (column < width)[None, :]
+    tile = infinity_to_nan(tl.load(x + batch * batch_stride + offset, mask=inside, other=0.0).to(tl.float32))
+
+    if SQUARE:
+        scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 1), 0), POWER_OF_TWO)
+        values = (tile * inverse).to(tl.float8e4nv)
+        if rows is not None:
+            _store_square(values, scale, rows, batch, row_block, column_block)
+        if columns is not None:
+            _store_square(tl.trans(values), scale, columns, batch, column_block, row_block)
+    else:
+        if rows is not None:
+            store_rows(tile, rows, batch, row, column_block, last, POWER_OF_TWO)
+        if columns is not None:
+            store_rows(tl.trans(tile), columns, batch, column, row_block, columns[2], POWER_OF_TWO)
+
+
+@triton.jit
+def _store_square(values, scale, sink, batch, row_block, column_block):
+    _, scales, height, _, stride, batch_stride = sink
+    store_values(values, sink, batch, row_block * 128 + tl.arange(0, 128), column_block, height)
+    tl.store(scales + batch * batch_stride + row_block * stride + column_block, scale)
