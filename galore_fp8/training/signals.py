@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from galore_fp8.training.parallel import World
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ORPHANED = 1000
 # A terminal and a launcher may both deliver one Ctrl-C.
 _ECHO_SECONDS = 2.0
