@@ -132,7 +132,7 @@ class TrainConfig:
     reuse_weights: bool = True
     memory_limit_gib: Positive | None = None
     preflight: bool = True
-    diagnostics_every: Count = 0
+    diagnostics: bool = False
 
     def micro_batches(self, world_size: int) -> int:
         """How many micro-batches each rank runs in a step."""
@@ -170,6 +170,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class ParallelConfig:
     strategy: Literal["ddp", "fsdp"] = "ddp"
+    timeout_minutes: Positive = 30.0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,2 @@
+# The text that ships with the package.
+path: null

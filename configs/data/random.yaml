@@ -1,0 +1,2 @@
+# Seeded uniform tokens, for benchmarks.
+path: random:32000

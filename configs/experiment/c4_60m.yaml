@@ -1,0 +1,16 @@
+# @package _global_
+# The GaLore paper's settings for its 60M model. Add optim=galore_paper for its optimizer too.
+defaults:
+  - override /model: llama_60m
+  - override /data: c4
+
+optim:
+  rank: 128
+train:
+  steps: 10000
+  seq_len: 256
+  micro_batch_size: 64
+  batch_size: 512
+  clip: null
+  eval_every: 1000
+  eval_sequences: 4096

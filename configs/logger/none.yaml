@@ -1,0 +1,2 @@
+# metrics.jsonl alone.
+backend: none

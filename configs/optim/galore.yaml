@@ -1,0 +1,3 @@
+# The default. docs/configuration.md compares the presets.
+defaults:
+  - galore_projected

@@ -1,0 +1,11 @@
+# Projected gradients, tuned for loss: orthogonalised momentum, and a rotating quarter of the residual.
+gradient: projected
+lr: 0.01
+scale: 0.25
+update_proj_gap: 25
+# With so short a gap, more cohorts would keep too many steps out of the CUDA graph.
+cohorts: 4
+carry_moments: true
+rule: orthogonal
+residual: true
+residual_share: 0.25

@@ -1,0 +1,3 @@
+# @package _global_
+# BF16 throughout: the baseline.
+precision: bf16

@@ -1,0 +1,3 @@
+# @package _global_
+# For tests and debugging.
+precision: fp32

@@ -1,0 +1,68 @@
+"""The `galore-fp8` command. A subcommand's module is imported only when it runs, so `--help` is quick."""
+
+import difflib
+import logging
+import os
+import sys
+from importlib import import_module
+
+from galore_fp8 import __version__
+from galore_fp8.training.errors import TrainingError
+
+# Each module has `main(argv) -> exit status`.
+COMMANDS = {
+    "train": ("train", "train a model, or resume a run"),
+    "smoke": ("smoke", "check every kernel against its reference on this device"),
+    "bench": ("bench", "time the kernels and the training step beside other libraries"),
+    "sweep": ("sweep", "run a grid of trials"),
+    "report": ("report", "write tables and plots for a folder of runs"),
+    "estimate": ("estimate", "print the GPU memory that a config needs"),
+    "eval": ("evaluate", "measure the loss of a trained model"),
+    "export": ("export", "write a run's weights as a transformers model"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"galore-fp8 {__version__}" if name == "--version" else _usage())
+        return 0
+    _log_to_stderr()
+    try:
+        return import_module(f"galore_fp8.cli.{_module_of(name)}").main(arguments)
+    except (ValueError, OSError, TrainingError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        print("error:", *(line.strip() for line in str(error).splitlines()), file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _module_of(name: str) -> str:
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(COMMANDS)}"
+        raise ValueError(f"unknown command {name!r}; {advice}")
+    return COMMANDS[name][0]
+
+
+def _usage() -> str:
+    commands = "".join(f"  {name:10}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    return f"usage: galore-fp8 COMMAND [ARGUMENTS]\n\n{commands}\nEach command takes --help."
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        tqdm.write(level + record.getMessage(), file=sys.stderr)  # above any progress bar
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("galore_fp8")
+    # The other ranks would only repeat the first.
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if not any(isinstance(handler, _Console) for handler in logger.handlers):
+        logger.addHandler(_Console())

@@ -1,0 +1,101 @@
+"""The settings of the process that concern its GPU, and what is known of that GPU."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+
+import torch
+
+from galore_fp8.kernels.dispatch import supports_fp8
+from galore_fp8.training.config import Config
+from galore_fp8.training.errors import TrainingError
+from galore_fp8.training.parallel import World
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+# Dense BF16 TFLOP/s from the data sheets. The first entry found in a card's name counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "H800 PCIe": 756,
+    "H800": 989, "H20": 148, "GB200": 2500, "B200": 2250, "A100": 312, "L40S": 362, "L40": 181, "L4": 121,
+    "RTX 4090": 165, "RTX 5090": 209,
+}  # fmt: skip
+
+
+def configure_torch(config: Config) -> None:
+    """Call before anything is put on a GPU."""
+    if torch.cuda.is_available() and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        # A refresh allocates sizes that no other step does, which would fragment fixed segments.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if config.deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(config.deterministic)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def limit_memory(device: torch.device, limit_gib: float | None) -> None:
+    """Cap what torch may reserve, and measure the peak from here on."""
+    if device.type != "cuda":
+        return
+    total = torch.cuda.get_device_properties(device).total_memory
+    if limit_gib is not None:
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_gib * GIB / total), device)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+
+
+def usable_precision(precision: str, device: torch.device) -> str:
+    if precision == "fp8" and not supports_fp8(device):
+        logger.warning("%s has no FP8 kernels, so this run uses BF16", device_name(device))
+        return "bf16"
+    return precision
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = device_name(device)
+    return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if card in name), None)
+
+
+def peak_memory_gib(world: World) -> float | None:
+    """The most that any rank has reserved. Every rank must call."""
+    if world.device.type != "cuda":
+        return None
+    return world.steps.max(torch.cuda.max_memory_reserved(world.device)) / GIB
+
+
+@contextlib.contextmanager
+def explain_out_of_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        limit = config.train.memory_limit_gib
+        where = "" if limit is None else f" under train.memory_limit_gib={limit:g}"
+        raise TrainingError(
+            f"out of GPU memory{where}. Try: {', '.join(_savings(config))}. "
+            "`galore-fp8 estimate` with the same settings shows where the memory goes"
+        ) from error
+
+
+def _savings(config: Config) -> list[str]:
+    """The settings that would save memory and are not in use yet, those that cost the least first."""
+    model, optim, train = config.model, config.optim, config.train
+    options = {
+        "a smaller train.micro_batch_size with more train.grad_accum": train.micro_batch_size > 1,
+        "train.cuda_graph=false": train.cuda_graph is not False,
+        "model.dtype=bf16": model.dtype != "bf16" and config.precision != "fp32",
+        "model.activation_checkpointing=true": not model.activation_checkpointing,
+        "train.reuse_weights=false": train.reuse_weights,
+        "optim.moments=8bit": optim.moments != "8bit",
+        "optim=galore_projected": not optim.projected,
+        "more optim.cohorts": optim.projected,
+        "a lower optim.rank": optim.method == "galore",
+        "a shorter train.seq_len": True,
+        "parallel=fsdp on several GPUs": config.parallel.strategy != "fsdp",
+    }
+    return [option for option, applies in options.items() if applies]

@@ -1,0 +1,100 @@
+"""Which steps to skip, when to give up, and where the trouble began."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from galore_fp8.training.build import Run
+from galore_fp8.training.config import GuardConfig
+
+logger = logging.getLogger(__name__)
+
+# The length of the running mean that a spike is measured against, and the steps before it counts.
+_MEMORY = 20
+
+
+class Guard:
+    """`admit` decides on the device, so no step waits for the host; `record` counts a step later.
+
+    Attributes:
+        skipped: All steps skipped so far.
+        streak: Non-finite steps in a row, up to the last one recorded.
+    """
+
+    def __init__(self, config: GuardConfig, device: torch.device) -> None:
+        self.config = config
+        self.skipped = self.streak = 0
+        self._history = torch.zeros(2, device=device)  # The running mean of the loss, and its steps.
+
+    def admit(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        """A device boolean: whether to apply this step."""
+        finite = (loss + grad_norm).isfinite()
+        if self.config.spike_factor is None:
+            return finite
+        mean, count = self._history
+        limit = torch.where(count >= _MEMORY, mean * self.config.spike_factor, torch.inf)
+        # A spike counts up to the limit, so that a lasting rise is admitted in the end.
+        moved = mean.lerp(loss.minimum(limit), 1 / (count + 1).clamp(max=_MEMORY))
+        self._history = torch.where(finite, torch.stack([moved, count + 1]), self._history)
+        return finite & (loss <= limit)
+
+    def record(self, step: int, loss: float, grad_norm: float, applied: bool) -> None:
+        finite = math.isfinite(loss + grad_norm)
+        self.streak = 0 if finite else self.streak + 1
+        if not applied:
+            self.skipped += 1
+            reason = "a loss spike" if finite else "not finite"
+            logger.warning(
+                "skipped step %d: %s (loss %.4g, gradient norm %.4g)", step, reason, loss, grad_norm
+            )
+
+    @property
+    def last_chance(self) -> bool:
+        """One more non-finite step ends the run."""
+        return self.streak + 1 >= self.config.max_non_finite
+
+    @property
+    def exhausted(self) -> bool:
+        return self.streak >= self.config.max_non_finite
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self.skipped, "streak": self.streak, "history": self._history.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skipped, self.streak = state["skipped"], state["streak"]
+        self._history = self._history.new_tensor(state["history"])
+
+
+def first_non_finite(run: Run, replay: Callable[[], None]) -> str:
+    """Where a bad step goes wrong, in words. `replay` repeats its forward and backward, on every rank."""
+    checks = {f"the weight {name}": _is_finite(weight) for name, weight in run.owned.named_parameters()}
+    body = run.model.model
+    stages = {f"model.layers.{index}": layer for index, layer in enumerate(body.layers)}
+
+    def check_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        outputs = output if isinstance(output, tuple) else (output,)
+        finite = all(_is_finite(tensor) for tensor in outputs if isinstance(tensor, Tensor))
+        checks[name] = checks.get(name, True) and finite
+
+    hooks = [
+        module.register_forward_hook(functools.partial(check_output, f"the output of {name}"))
+        for name, module in (stages | {"lm_head": run.model}).items()
+    ]
+    try:
+        replay()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    for name, gradient in reversed(list(run.optimizer.named_gradients(run.owned))):
+        checks[f"the gradient of {name}"] = _is_finite(gradient)
+    run.optimizer.zero_grad(set_to_none=False)
+    return next((name for name, finite in checks.items() if not finite), "the gradient norm, which overflows")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())

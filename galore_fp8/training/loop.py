@@ -1,0 +1,110 @@
+"""A whole run: take the folder, build, resume, train."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from galore_fp8.training.build import Run, build, describe, load_data, start_world
+from galore_fp8.training.checkpoint import Checkpoints
+from galore_fp8.training.config import Config
+from galore_fp8.training.device import explain_out_of_memory
+from galore_fp8.training.errors import TrainingError
+from galore_fp8.training.evaluation import validation_loss
+from galore_fp8.training.folder import CHECKPOINTS, RESULT, choose_folder, claim, write_json
+from galore_fp8.training.guards import first_non_finite
+from galore_fp8.training.metrics import Row, read_metrics
+from galore_fp8.training.monitor import Monitor
+from galore_fp8.training.resume import begin_run, plan_run
+from galore_fp8.training.signals import StopSignals
+from galore_fp8.training.smoke import preflight
+from galore_fp8.training.step import Stepper
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: Config) -> Row | None:
+    """Train to `train.steps`, from the newest checkpoint if there is one.
+
+    Returns the last row of metrics, or None if a signal stopped the run first.
+    """
+    world = start_world(config)
+    folder = world.from_main(lambda: choose_folder(config, world.size))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explain_out_of_memory(config))
+        world.from_main(lambda: stack.enter_context(claim(folder)))
+        with world.main_first():
+            corpus = load_data(config)
+        record = world.from_main(lambda: plan_run(config, corpus, world.size, folder))
+
+        run = build(config, world, corpus)
+        checkpoints = Checkpoints(folder / CHECKPOINTS, run.parallel, keep=config.checkpoint.keep)
+        saved = checkpoints.latest()
+        start = saved.step if saved else 0
+        if start > config.train.steps:
+            raise ValueError(f"{folder} is at step {start}, past train.steps={config.train.steps}")
+        if start == config.train.steps:
+            logger.info("%s is complete; raise train.steps to go on, or choose another run_dir", folder)
+            return world.from_main(lambda: _finish(folder))
+
+        describe(run)
+        if config.train.preflight:
+            preflight(run.model_config, run.precision, world.device)
+        if saved:
+            checkpoints.restore(saved)
+        world.from_main(lambda: begin_run(folder, record, corpus, start))
+        stepper = Stepper(run)
+        monitor = stack.enter_context(Monitor(run, stepper.guard, folder, record.wandb_id, start))
+        if saved:
+            run.loader.load_state_dict(saved.extra["loader"])
+            stepper.guard.load_state_dict(saved.extra["guard"])
+            monitor.load_state_dict(saved.extra["monitor"])
+
+        complete = _loop(run, stepper, monitor, checkpoints, start)
+        return world.from_main(lambda: _finish(folder)) if complete else None
+
+
+def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints, start: int) -> bool:
+    """Returns whether it reached the last step."""
+    train, saving, guard = run.config.train, run.config.checkpoint, stepper.guard
+    held_out = run.corpus.validation(train.eval_sequences)
+    with StopSignals(run.world) as stop:
+        for step in range(start + 1, train.steps + 1):
+            monitor.add(stepper(step, diagnose=train.diagnostics and monitor.logs(step)))
+            last, signal = step == train.steps, stop.requested()
+
+            if len(held_out) and (last or _every(train.eval_every, step)):
+                monitor.catch_up(validation_loss(run, held_out))
+                stepper.pause_clock()
+            if last or signal or guard.last_chance:
+                monitor.catch_up()
+            if guard.exhausted:
+                checkpoints.wait()
+                raise TrainingError(
+                    f"{guard.streak} steps in a row were not finite, up to step {step}; the first bad value "
+                    f"is in {first_non_finite(run, stepper.forward_backward)}"
+                )
+
+            if saving.enabled and (last or signal or _every(saving.every, step)):
+                monitor.catch_up()
+                parts = {"loader": run.loader, "guard": guard, "monitor": monitor}
+                checkpoints.save(step, {name: part.state_dict() for name, part in parts.items()})
+            elif saving.enabled and step == start + 1:
+                checkpoints.reserve()
+                stepper.pause_clock()
+            checkpoints.check()
+            if signal:
+                logger.info("stopping on %s after step %d", signal, step)
+                break
+        checkpoints.wait()
+    return last
+
+
+def _every(period: int, step: int) -> bool:
+    return period > 0 and step % period == 0
+
+
+def _finish(folder: Path) -> Row:
+    rows = read_metrics(folder)
+    result = rows[-1] if rows else {}
+    write_json(folder / RESULT, result)
+    return result

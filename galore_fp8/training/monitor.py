@@ -1,0 +1,128 @@
+"""From the steps' outcomes to rows of metrics and a progress bar."""
+
+import logging
+import sys
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from tqdm import tqdm
+
+from galore_fp8.nn import LlamaConfig
+from galore_fp8.training.build import Run
+from galore_fp8.training.device import peak_flops, peak_memory_gib
+from galore_fp8.training.guards import Guard
+from galore_fp8.training.metrics import MetricsFile, Row, Wandb
+from galore_fp8.training.step import Outcome
+
+logger = logging.getLogger(__name__)
+
+_DIAGNOSTICS = ("energy_kept", "fp8_underflow")
+# Without a terminal there is no bar, but a line at most this often.
+_LINE_SECONDS = 10.0
+
+
+def flops_per_token(sizes: LlamaConfig, seq_len: int) -> int:
+    """Of forward and a full backward, counted as in the PaLM paper: work saved or repeated does not show."""
+    head_dim = sizes.head_dim or sizes.hidden_size // sizes.num_attention_heads
+    queries = head_dim * sizes.num_attention_heads
+    keys = head_dim * (sizes.num_key_value_heads or sizes.num_attention_heads)
+    layer = sizes.hidden_size * (2 * queries + 2 * keys + 3 * sizes.intermediate_size)
+    matrices = sizes.num_hidden_layers * layer + sizes.hidden_size * sizes.vocab_size
+    return 6 * matrices + 12 * sizes.num_hidden_layers * queries * seq_len
+
+
+class Monitor:
+    """Follows a run from after `step`, as a context manager. Every rank has one; the first one writes."""
+
+    def __init__(self, run: Run, guard: Guard, folder: Path, wandb_id: str, step: int) -> None:
+        self.run, self.guard = run, guard
+        self.tokens, self.elapsed = 0, 0.0
+        self._pending: Outcome | None = None
+        self._diagnostics: dict[str, float] = {}
+        # Since the last row.
+        self._steps, self._seconds, self._bytes_before = 0, 0.0, float(run.parallel.bytes_sent)
+        self._next_line = 0.0
+        self._peak_flops = peak_flops(run.world.device)
+
+        main, config = run.world.is_main, run.config
+        self._file = MetricsFile(folder, step) if main else None
+        self._wandb = Wandb(config, folder, wandb_id) if main and config.logger.backend == "wandb" else None
+        self._bar = tqdm(
+            total=config.train.steps,
+            initial=step,
+            unit="step",
+            dynamic_ncols=True,
+            disable=not (main and sys.stderr.isatty()),
+        )
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._bar.close()
+        if self._wandb is not None:
+            self._wandb.close(failed=error is not None)
+
+    def logs(self, step: int) -> bool:
+        train = self.run.config.train
+        return step % train.log_every == 0 or step == train.steps
+
+    def add(self, outcome: Outcome) -> None:
+        """Take a step that has just been queued, and read the one before it."""
+        self.catch_up()
+        self._pending = outcome
+
+    def catch_up(self, val_loss: float | None = None) -> None:
+        """Wait for the last step added, and count and log it."""
+        if self._pending is None:
+            return
+        step, values, self._pending = self._pending.step, self._pending.read(), None
+        self.guard.record(step, values["loss"], values["grad_norm"], bool(values["applied"]))
+        self.tokens += self.run.tokens_per_step
+        self.elapsed += values["seconds"]
+        self._steps += 1
+        self._seconds += values["seconds"]
+        self._diagnostics |= {name: values[name] for name in _DIAGNOSTICS if name in values}
+        self._bar.update()
+        if val_loss is not None or self.logs(step):
+            row = self._row(step, values) | ({} if val_loss is None else {"val_loss": val_loss})
+            for sink in filter(None, (self._file, self._wandb)):
+                sink.log(row)
+            self._show(row)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tokens": self.tokens, "elapsed_s": self.elapsed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tokens, self.elapsed = state["tokens"], state["elapsed_s"]
+
+    def _row(self, step: int, values: dict[str, float]) -> Row:
+        run = self.run
+        tokens_per_s = self._steps * run.tokens_per_step / self._seconds
+        flops = tokens_per_s * flops_per_token(run.model_config, run.config.train.seq_len)
+        row = {
+            "step": step,
+            **{name: values[name] for name in ("loss", "lr", "grad_norm")},
+            "tokens_per_s": tokens_per_s,
+            "mfu": self._peak_flops and flops / (self._peak_flops * run.world.size),
+            "peak_memory_gib": peak_memory_gib(run.world),
+            **self.state_dict(),
+            "skipped_steps": self.guard.skipped,
+            **self._diagnostics,
+        }
+        if run.world.size > 1:
+            row["sent_bytes_per_step"] = (values["bytes_sent"] - self._bytes_before) / self._steps
+        self._steps, self._seconds, self._bytes_before, self._diagnostics = 0, 0.0, values["bytes_sent"], {}
+        return row
+
+    def _show(self, row: Row) -> None:
+        status = f"loss {row['loss']:.4f}, {row['tokens_per_s']:,.0f} tokens/s"
+        self._bar.set_postfix_str(status, refresh=False)
+        steps, step = self.run.config.train.steps, row["step"]
+        if "val_loss" in row:
+            logger.info("step %d/%d: %s, val_loss %.4f", step, steps, status, row["val_loss"])
+        elif self._bar.disable and self.elapsed >= self._next_line:
+            left = tqdm.format_interval((steps - step) * self.run.tokens_per_step / row["tokens_per_s"])
+            logger.info("step %d/%d: %s, %s left", step, steps, status, left)
+            self._next_line = self.elapsed + _LINE_SECONDS

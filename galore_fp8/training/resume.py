@@ -1,0 +1,92 @@
+"""Whether a command may continue the run in a folder, and how it then differs from that run."""
+
+import dataclasses
+import logging
+import secrets
+from pathlib import Path
+from typing import Any
+
+from galore_fp8.data import Corpus
+from galore_fp8.training.build import learning_rate, model_config
+from galore_fp8.training.config import Config
+from galore_fp8.training.folder import CHECKPOINTS, RECORD, RESULT, TOKENIZER, RunRecord, read_run, write_run
+from galore_fp8.training.schema import flatten
+
+logger = logging.getLogger(__name__)
+
+
+def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> RunRecord:
+    """The record of what `config` asks for. Refuses if the folder holds the work of a different run."""
+    sizes, batch_size = model_config(config, corpus.vocab_size), config.train.sequences(world_size)
+    wanted = RunRecord(config, sizes, corpus.identity, corpus.eos_token_id, batch_size, secrets.token_hex(6))
+    has_work = (folder / RESULT).exists() or any((folder / CHECKPOINTS).glob("[!.]*"))
+    if not has_work and not (folder / RECORD).exists():
+        return wanted
+    saved = read_run(folder)
+    if has_work:
+        _check_same_run(folder, saved, wanted)
+    elif saved.config != config:
+        return wanted  # That attempt saved nothing, so this one takes its place.
+    return dataclasses.replace(wanted, wandb_id=saved.wandb_id)
+
+
+def begin_run(folder: Path, record: RunRecord, corpus: Corpus, step: int) -> None:
+    """Make the folder that of `record`, which is about to train on from `step`."""
+    if step:
+        logger.info("resuming %s after step %d", folder, step)
+        _warn_of_changes(read_run(folder), record, step)
+    else:
+        logger.info("writing to %s", folder)
+    (folder / RESULT).unlink(missing_ok=True)
+    write_run(folder, record)
+    if not step:
+        corpus.save_tokenizer(folder / TOKENIZER)
+
+
+def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
+    settings = _changes(saved.config.to_dict(), wanted.config.to_dict())
+    model = _changes(_model_of(saved), _model_of(wanted))
+    if saved.identity["tokenizer"] != wanted.identity["tokenizer"]:
+        keys = [settings[key] for key in ("data.tokenizer", "data.path") if key in settings]
+        what, details = "tokenizer", keys or ["its entries have changed"]
+    elif saved.identity["data"] != wanted.identity["data"]:
+        keys = [change for key, change in settings.items() if key.startswith("data.")]
+        what, details = "data set", keys or [f"the text of {wanted.config.data.path} has changed"]
+    elif model:
+        what, details = "model", list(model.values())
+    else:
+        return
+    raise ValueError(
+        f"{folder} holds a run with a different {what} ({'; '.join(details)}); choose another run_dir"
+    )
+
+
+def _model_of(record: RunRecord) -> dict[str, Any]:
+    model, sizes = record.config.model, dataclasses.asdict(record.model)
+    del sizes["max_position_embeddings"]  # It follows train.seq_len, and no weight depends on it.
+    return {"model": sizes | {"pretrained": model.pretrained, "dtype": model.dtype}}
+
+
+def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
+    changes = _changes(saved.config.to_dict(), wanted.config.to_dict())
+    changes.pop("run_dir", None)
+    if changes:
+        logger.info("settings have changed: %s", "; ".join(changes.values()))
+    before, now = (learning_rate(record.config, step + 1) for record in (saved, wanted))
+    if before != now:
+        logger.warning(
+            "the new settings move the learning rate of step %d from %.3g to %.3g", step + 1, before, now
+        )
+    if saved.batch_size != wanted.batch_size or changes.keys() & {"seed", "train.seq_len"}:
+        logger.warning(
+            "seed, train.seq_len or the global batch (%d sequences, was %d) has changed, and with it the "
+            "order of the data: some text will be repeated or passed over",
+            wanted.batch_size,
+            saved.batch_size,
+        )
+
+
+def _changes(saved: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
+    old, new = flatten(saved), flatten(wanted)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return {key: f"{key} was {old.get(key)}, is {new.get(key)}" for key in changed}
