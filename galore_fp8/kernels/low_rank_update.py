@@ -7,7 +7,7 @@ from torch import Tensor
 
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import Tier, on_device, tier
-from galore_fp8.kernels.operands import operand, tf32_operand
+from galore_fp8.kernels.operands import fp32_product, projection_operands
 from galore_fp8.kernels.product import ScaledMatrices, launch_product
 from galore_fp8.kernels.product_tiles import update_tiles
 from galore_fp8.kernels.rounding import Seeds, checked_streams, round_reference, seeds_of, step_key
@@ -63,14 +63,8 @@ def low_rank_update(
         _update_reference(weights, left, right, step_size, decay, gain, seeds, residual)
         return
     with on_device(device), stacks.contiguous(weights) as targets:
-        if left.dtype == right.dtype != torch.float32:
-            a, b = operand(left), operand(right.mT)
-        else:
-            a, b = operand(left, torch.float32), tf32_operand(right.mT, with_low=not allow_tf32)
-        tiles = update_tiles(
-            len(targets), *targets[0].shape, left.shape[2], b.data.element_size(), b.low is not None,
-            tier(device) == Tier.HOPPER,
-        )  # fmt: skip
+        a, b = projection_operands(left, right.mT, allow_tf32)
+        tiles = update_tiles(a, b, targets[0])
         launch_product(
             a, b, targets, tiles, alpha=-float(step_size), source=targets[0], keep=1.0 - decay,
             extra=residual, gain=gain, streams=streams, key=step_key(seeds),
@@ -82,8 +76,7 @@ def _update_reference(
     gain: Tensor | None, seeds: Seeds | None, residual: ScaledMatrices | None,
 ) -> None:  # fmt: skip
     for slot, weight in enumerate(weights):
-        with torch.autocast(weight.device.type, enabled=False):
-            update = left[slot].float() @ right[slot].float()
+        update = fp32_product(left[slot], right[slot])
         if residual is not None:
             update += (
                 residual.matrices[slot] * residual.column_scale[slot] * residual.row_scale[slot, :, None]

@@ -5,6 +5,8 @@ rows start on multiples of 16 elements, and zeros follow a ragged row up to the 
 8-bit and TF32 operands from shared memory only with K contiguous.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -98,3 +100,30 @@ def tf32_operand(matrices: Tensor, *, with_low: bool) -> Operand:
     programs = count * ceil_div(shape[-2], 32) * ceil_div(shape[-1], 32)
     _split_kernel[(programs,)](matrices, high, low, *shape[-2:], batch_stride, *strides[-2:], TILE=32)
     return padded_operand(high, low)
+
+
+def projection_operands(a: Tensor, b: Tensor, allow_tf32: bool) -> tuple[Operand, Operand]:
+    """For a [..., M, K] times b [..., N, K]ᵀ: in their 16-bit type if they share one, else in fp32."""
+    if a.dtype == b.dtype != torch.float32:
+        return operand(a), operand(b)
+    if allow_tf32 and b.stride(-1) == 1:  # Rounding alone is not worth a launch.
+        return operand(a, torch.float32), operand(b, torch.float32)
+    return operand(a, torch.float32), tf32_operand(b, with_low=not allow_tf32)
+
+
+@contextlib.contextmanager
+def tf32_matmuls(allowed: bool) -> Iterator[None]:
+    """Decide whether torch's own fp32 products on a GPU use TF32, whatever the process has set."""
+    backend = torch.backends.cuda.matmul
+    previous = backend.fp32_precision
+    backend.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        backend.fp32_precision = previous
+
+
+def fp32_product(a: Tensor, b: Tensor) -> Tensor:
+    """The references' product: true fp32, under autocast too."""
+    with tf32_matmuls(False), torch.autocast(a.device.type, enabled=False):
+        return a.float() @ b.float()

@@ -86,6 +86,19 @@ def _exact_bases(request: BasisRequest) -> Bases:
     )
 
 
+def in_solver_layout(bases: Bases) -> Bases:
+    """One matrix's P and Q, with the strides that they have as slices of `torch.linalg.svd`'s result.
+
+    Pᵀ G Qᵀ is diagonal for the G that they came from. The rest is rounding error, which Adam scales up to
+    the size of an update, so to follow galore-torch the product must round as it does there.
+    """
+    left, right = bases
+    assert left is not None and right is not None
+    if not right.is_cuda:
+        right = right.new_empty_strided(right.shape, (1, min(len(left), right.shape[1]))).copy_(right)
+    return Bases(left.mT.contiguous().mT, right)
+
+
 def _iterated_bases(request: BasisRequest) -> Bases:
     first, rank = request.grads[0], request.rank
     in_bf16 = first.is_cuda and (first.dtype == torch.bfloat16 or first.numel() * rank >= _BF16_FROM)

@@ -1,14 +1,14 @@
 """Low-rank weights of one shape, with their bases, gradients and moments stacked."""
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.operands import tf32_matmuls
 from galore_fp8.ops.subspace import Subspace, attach_subspace
 from galore_fp8.optim import stripe
-from galore_fp8.optim.bases import Bases, BasisFinder, BasisRequest
+from galore_fp8.optim.bases import Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket
 from galore_fp8.optim.layout import Layout
 from galore_fp8.optim.matrix import Matrix
@@ -21,16 +21,6 @@ from galore_fp8.optim.update import update_weights
 _REFRESH_ELEMENTS = 2**25
 # Past 8, torch's batched triangular solve leaves cuBLAS's fast routine.
 _REFRESH_BATCH = 8
-
-
-@contextlib.contextmanager
-def _tf32() -> Iterator[None]:
-    settings = torch.backends.cuda.matmul
-    previous, settings.fp32_precision = settings.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = previous
 
 
 class LowRankBucket(Bucket[Matrix]):
@@ -140,10 +130,13 @@ class LowRankBucket(Bucket[Matrix]):
 
     def _project(self, matrices: list[Matrix]) -> Tensor:
         grads = torch.empty(len(matrices), *self.layout.grad_shape, dtype=self.dtype, device=self.device)
-        with _tf32() if self.group["allow_tf32"] else contextlib.nullcontext():
+        with tf32_matmuls(True) if self.group["allow_tf32"] else contextlib.nullcontext():
             for matrix, out in zip(matrices, grads, strict=True):
                 assert matrix.param.grad is not None
-                self.projectors.select(matrix.position).project(matrix.param.grad, out)
+                bases = self.projectors.select(matrix.position)
+                if matrix.refreshed and self.layout.side == "both" and self.group["refresh"] == "svd":
+                    bases = in_solver_layout(bases)
+                bases.project(matrix.param.grad, out)
         return grads
 
     def _chunk_length(self) -> int:

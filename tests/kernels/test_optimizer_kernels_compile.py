@@ -1,0 +1,82 @@
+"""The optimizer's kernels and `matmul`, compiled for cards that are not here."""
+
+import functools
+
+import pytest
+import torch
+
+from galore_fp8.kernels.adam import adam_direction, adamw_update
+from galore_fp8.kernels.galore_step import galore_adam_step
+from galore_fp8.kernels.low_rank_update import low_rank_update
+from galore_fp8.kernels.matmul import matmul
+from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.residual import residual_terms
+from galore_fp8.kernels.rounding import Seeds
+from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes
+
+BF16, FP32 = torch.bfloat16, torch.float32
+GUARDED = {"gain": torch.ones(()), "seeds": Seeds(0, torch.arange(2, dtype=torch.int32))}
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def adam():
+    options = {"betas": (0.9, 0.999), "eps": 1e-8, **GUARDED}
+    grad = empty(2, 64, 64)
+    adam_direction(grad, Moments.zeros(grad.shape, BF16, "cpu"), grad, **options)
+    moments = Moments.zeros(grad.shape, "8bit", "cpu")
+    adamw_update(list(grad), list(grad), [moments[0], moments[1]], step_size=0.1, decay=0.1, **options)
+
+
+def update(N=2048, rank=512, residual=False):
+    weights, left, right = list(empty(2, 2048, N)), empty(2, 2048, rank), empty(2, rank, N)
+    terms = residual_terms(weights, left, right, side="right", boost=1) if residual else None
+    low_rank_update(weights, left, right, step_size=0.1, residual=terms, **GUARDED)
+
+
+def step(M, N, rank, dtype, **options):
+    proj, low_rank = ((rank, N), (M, rank)) if M >= N else ((M, rank), (rank, N))
+    tensors = [empty(*shape, dtype=dtype) for shape in [(M, N), proj, low_rank, low_rank, (M, N)]]
+    galore_adam_step(*tensors, step_size=0.1, kernel="fused", **options)
+
+
+def product(M, a_dtype, b_dtype, **options):
+    matmul(empty(M, 256, dtype=a_dtype), empty(256, 4096, dtype=b_dtype), **options)
+
+
+EVERYWHERE = {
+    "adam": adam,
+    "update": update,
+    "fp32 step": functools.partial(step, 4096, 512, 512, FP32),
+    "e4m3 × bf16": functools.partial(product, 64, BF16, torch.float8_e4m3fn),
+    "fast fp8": functools.partial(product, 2048, torch.float8_e4m3fn, torch.float8_e5m2, fast_accum=True),
+}
+ON_HOPPER = EVERYWHERE | {
+    "ragged update": functools.partial(update, N=5461),
+    "residual": functools.partial(update, residual=True),
+    "split bf16 step": functools.partial(step, 4096, 4096, 128, BF16),
+    "left tf32 step": functools.partial(step, 512, 4096, 512, FP32, allow_tf32=True),
+    "int8 × bf16": functools.partial(product, 2048, torch.int8, BF16),
+    "int8 × int8": functools.partial(product, 2048, torch.int8, torch.int8),
+    "ieee": functools.partial(product, 64, FP32, FP32),
+}
+
+
+@pytest.mark.parametrize("name", ON_HOPPER)
+def test_hopper_without_spills(name):
+    with compile_for(90) as kernels:
+        ON_HOPPER[name]()
+    assert kernels
+    assert [kernel.name for kernel in kernels if spilled_bytes(kernel)] == []
+    if name not in ("adam", "ieee"):
+        assert any("wgmma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("architecture", [80, *PORTABLE_ARCHITECTURES])
+@pytest.mark.parametrize("name", EVERYWHERE)
+def test_other_cards(architecture, name):
+    with compile_for(architecture) as kernels:
+        EVERYWHERE[name]()
+    assert kernels
