@@ -20,6 +20,7 @@ _BATCH_CHARS = 1 << 21  # tokenized at once, on all cores
 _BPE_CHARS = 1 << 28  # the trainer keeps a count of every distinct word, so its input is bounded
 _STREAM_HEAD_CHARS = 1 << 25
 _STREAM_FRACTION = 0.1
+_STREAM_HELD_OUT_CHARS = int(_STREAM_FRACTION * _STREAM_HEAD_CHARS)
 
 
 def build_tokens(
@@ -46,7 +47,7 @@ def build_stream_head(
 ) -> dict[str, Any]:
     """Write validation.bin from the start of a stream, and the digests of what training must pass over."""
     if validation:
-        held_out = take_chars(validation, int(_STREAM_FRACTION * _STREAM_HEAD_CHARS))
+        held_out = take_chars(validation, _STREAM_HELD_OUT_CHARS)
     else:
         head = take_chars(_progress(train, "Reading"), _STREAM_HEAD_CHARS)
         holdout = plan_holdout(head, _STREAM_FRACTION if fraction is None else fraction)
@@ -63,6 +64,12 @@ def build_stream_head(
         return take_chars(_without(_progress(train, "Reading"), reserved), _BPE_CHARS // 4)
 
     return _write(folder, ((piece, True) for piece in held_out), _ready(choice, sample, folder))
+
+
+def build_held_out(folder: Path, source: Source, tokenizer: Tokenizer, streaming: bool) -> dict[str, Any]:
+    """Write all of `source`, or the start of a stream, to validation.bin."""
+    pieces = take_chars(source, _STREAM_HELD_OUT_CHARS) if streaming else _progress(source, "Tokenizing")
+    return _write(folder, ((piece, True) for piece in pieces), tokenizer)
 
 
 def map_array(path: Path, dtype: str) -> np.ndarray:

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from galore_fp8.data.building import build_stream_head, build_tokens, map_array
+from galore_fp8.data.building import build_held_out, build_stream_head, build_tokens, map_array
 from galore_fp8.data.cache import Cache, fingerprint
 from galore_fp8.data.files import ReadOptions
 from galore_fp8.data.loader import Loader, MappedLoader, pack
-from galore_fp8.data.sources import open_sources
+from galore_fp8.data.sources import Source, open_held_out, open_sources
 from galore_fp8.data.streaming import Stream, StreamLoader
 from galore_fp8.data.tokenization import BpeTokenizer, Tokenizer, cache_key, choose_tokenizer
 
@@ -62,11 +63,18 @@ class Corpus:
 
     def validation(self, max_sequences: int | None = None) -> torch.Tensor:
         """int64 [n, seq_len + 1], spread evenly over the held-out text; the same rows on every call."""
+        return self.validation_at(self.validation_rows(max_sequences))
+
+    def validation_rows(self, max_sequences: int | None = None) -> torch.Tensor:
+        """The indices of those rows, for reading them a batch at a time with `validation_at`."""
         total = len(self._validation)
         count = total if max_sequences is None else min(total, max_sequences)
         if count < 0:
             raise ValueError(f"max_sequences must not be negative, got {max_sequences}")
-        return torch.from_numpy(self._validation[np.arange(count) * total // max(count, 1)].astype(np.int64))
+        return torch.arange(count) * total // max(count, 1)
+
+    def validation_at(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self._validation[rows.numpy()].astype(np.int64))
 
 
 def load_corpus(
@@ -104,28 +112,22 @@ def load_corpus(
     if validation_fraction == 0 and validation_path is None:
         validation = None
     fraction = None if validation or validation_fraction is None else float(validation_fraction)
-    choice, cache = choose_tokenizer(os.fspath(tokenizer)), Cache(cache_dir)
-
-    def source_keys() -> list[str]:
-        return [source.key(cache, streaming) for source in (train, validation) if source]
-
-    def build(folder: Path) -> dict[str, Any]:
-        built = (build_stream_head if streaming else build_tokens)(
-            folder, train, validation, choice, fraction
-        )
-        if not streaming and source_keys() != keys:
-            raise ValueError(f"{train.label} changed while it was being read")
-        return built
-
-    keys = source_keys()
-    folder, built = cache.entry("tokens", [keys, cache_key(choice), fraction, streaming], build)
+    choice = choose_tokenizer(os.fspath(tokenizer))
+    build = build_stream_head if streaming else build_tokens
+    folder, data = _cached(
+        Cache(cache_dir),
+        [train, validation] if validation else [train],
+        streaming,
+        [cache_key(choice), fraction],
+        lambda folder: build(folder, train, validation, choice, fraction),
+    )
     ready = BpeTokenizer.load(folder) if isinstance(choice, int) else choice
     sequences: np.ndarray | Stream
     if streaming:
         reserved = frozenset(map_array(folder / "reserved.bin", "<u8").tolist())
-        sequences, data = Stream(train, ready, reserved, seq_len), fingerprint(keys, built["content"])
+        sequences = Stream(train, ready, reserved, seq_len)
     else:
-        sequences, data = _packed(folder / "train.bin", ready, seq_len, train.label), built["content"]
+        sequences = _packed(folder / "train.bin", ready, seq_len, train.label)
     if fraction == 0:
         held_out = pack(np.empty(0, ready.dtype), seq_len)
     else:
@@ -133,6 +135,48 @@ def load_corpus(
         held_out = _packed(folder / "validation.bin", ready, seq_len, (validation or train).label, advice)
     identity = {"data": data, "tokenizer": ready.identity}
     return Corpus(ready.vocab_size, ready.eos_token_id, identity, sequences, held_out, ready)
+
+
+def load_held_out(
+    path: StrPath,
+    *,
+    seq_len: int,
+    tokenizer: StrPath,
+    text_column: str | None = None,
+    sample_by: str = "document",
+    streaming: bool = False,
+    cache_dir: StrPath | None = None,
+    **hub: str | None,
+) -> Corpus:
+    """Text to evaluate on: the validation or test split of `path`, else all of it; a stream's start."""
+    source = open_held_out(os.fspath(path), ReadOptions(text_column, sample_by), streaming=streaming, **hub)
+    ready = choose_tokenizer(os.fspath(tokenizer))
+    if isinstance(ready, int):
+        raise ValueError(f"evaluation needs the model's own tokenizer, not a new {tokenizer}")
+    build = functools.partial(build_held_out, source=source, tokenizer=ready, streaming=streaming)
+    folder, data = _cached(Cache(cache_dir), [source], streaming, [cache_key(ready), "held out"], build)
+    sequences = _packed(folder / "validation.bin", ready, seq_len, source.label)
+    identity = {"data": data, "tokenizer": ready.identity}
+    return Corpus(ready.vocab_size, ready.eos_token_id, identity, sequences[:0], sequences, ready)
+
+
+def _cached(
+    cache: Cache, sources: list[Source], streaming: bool, settings: list[Any], build: Callable[[Path], Any]
+) -> tuple[Path, str]:
+    """The folder that `build` has filled for these sources and settings, and a fingerprint of their text."""
+
+    def source_keys() -> list[str]:
+        return [source.key(cache, streaming) for source in sources]
+
+    def checked_build(folder: Path) -> Any:
+        built = build(folder)
+        if not streaming and source_keys() != keys:
+            raise ValueError(f"{sources[0].label} changed while it was being read")
+        return built
+
+    keys = source_keys()
+    folder, built = cache.entry("tokens", [keys, *settings, streaming], checked_build)
+    return folder, fingerprint(keys, built["content"]) if streaming else built["content"]
 
 
 def _packed(file: Path, tokenizer: Tokenizer, seq_len: int, label: str, advice: str = "") -> np.ndarray:

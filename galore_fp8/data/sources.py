@@ -99,14 +99,18 @@ def open_sources(
     if validation_path is None:
         return train, splits.get("validation")
 
-    splits = _open_splits(validation_path, options, streaming=hub["streaming"])
-    validation = splits.get("validation") or splits.get("test") or next(iter(splits.values()))
+    validation = open_held_out(validation_path, options, streaming=hub["streaming"])
     if isinstance(train, FileSource) and isinstance(validation, FileSource):
         held_out = {file.resolve() for file in validation.files}
         train = FileSource(path, [file for file in train.files if file.resolve() not in held_out], options)
         if not train.shards:
             raise ValueError(f"validation_path covers all of {path}, which leaves nothing to train on")
     return train, validation
+
+
+def open_held_out(path: str, options: ReadOptions, **hub: Any) -> Source:
+    splits = _open_splits(path, options, **hub)
+    return splits.get("validation") or splits.get("test") or next(iter(splits.values()))
 
 
 def _open_splits(path: str, options: ReadOptions, **hub: Any) -> dict[str, Source]:

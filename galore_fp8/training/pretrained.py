@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from galore_fp8.nn import LlamaConfig
+from galore_fp8.nn.llama_config import ROPE_SCALING_KEYS, LlamaConfig
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -19,7 +19,6 @@ INDEX_FILE = "model.safetensors.index.json"
 
 # Settings that transformers' Llama has and ours lacks, each with the one value at which the two agree.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
-_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +118,7 @@ def _rope_fields(values: dict[str, Any]) -> dict[str, Any]:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
         raise ValueError(f"RoPE scaling of type {kind!r} is not supported, only llama3")
-    scaling = {key: rope[key] for key in _LLAMA3_ROPE if key in rope} if kind == "llama3" else None
+    scaling = {key: rope[key] for key in ROPE_SCALING_KEYS if key in rope} if kind == "llama3" else None
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from galore_fp8.data import load_corpus
+from galore_fp8.data import load_corpus, load_held_out
 from tests.data.documents import DOCUMENTS, documents_of, prose, read
 
 TRAIN, VALIDATION = prose(30), prose(5, seed=1)
@@ -107,3 +107,10 @@ def test_a_streamed_hub_dataset(hub):
 def test_a_path_that_names_nothing(hub, path, message):
     with pytest.raises(ValueError, match=message):
         read(path)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_evaluation_takes_the_validation_split_or_else_everything(hub, write_jsonl, streaming):
+    options = {"seq_len": 1, "tokenizer": "bytes", "streaming": streaming}
+    assert documents_of(load_held_out("someone/stories", name="en", **options).validation()) == VALIDATION
+    assert documents_of(load_held_out(write_jsonl(TRAIN), **options).validation()) == TRAIN
