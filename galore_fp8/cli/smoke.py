@@ -1,0 +1,69 @@
+"""`galore-fp8 smoke`: check every kernel on this device, at the sizes of the configured model."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from galore_fp8.cli.config import load_config
+from galore_fp8.cli.tables import format_seconds, format_table
+from galore_fp8.training.config import Config
+
+if TYPE_CHECKING:
+    from galore_fp8.nn import LlamaConfig
+
+# Stands in for the tokenizer's size, which only reading the data would tell.
+USUAL_VOCABULARY = 32_000
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "galore-fp8 smoke", description="Check every kernel against plain fp32 arithmetic on this device."
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="as for train, such as model=llama_7b"
+    )
+    return _smoke(load_config(parser.parse_args(argv).overrides))
+
+
+def _smoke(config: Config) -> int:
+    # torch takes seconds to import, which --help and a misspelt key should not wait for.
+    import torch
+
+    from galore_fp8.bench.timing import compare
+    from galore_fp8.kernels.dispatch import describe_paths
+    from galore_fp8.training.device import device_name, usable_precision
+    from galore_fp8.training.smoke import checks, run_check
+
+    device = (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+    model, fp8 = _model_sizes(config), usable_precision(config.precision, device) == "fp8"
+    print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
+    rows, faults = [["kernel", "sizes", "path", "error", "allowed", "time", "result"]], []
+    for check in checks(fp8):
+        outcome = run_check(check, model, fp8, device)
+        sizes = error = allowed = time = "-"
+        if trial := outcome.trial:
+            sizes, error, allowed = (
+                "×".join(map(str, trial.sizes)),
+                f"{outcome.error:.1e}",
+                f"{trial.tolerance:.1e}",
+            )
+            time = format_seconds(compare({"": trial.call}, device=device, rounds=3)[""])
+        path = describe_paths(device)[check.family]
+        rows.append([check.kernel, sizes, path, error, allowed, time, "FAULT" if outcome.fault else "ok"])
+        if outcome.fault:
+            faults.append(f"error: the {check.kernel} kernel {outcome.fault}")
+    print(format_table(rows, text_columns=3))
+    for fault in faults:
+        print(fault, file=sys.stderr)
+    return 1 if faults else 0
+
+
+def _model_sizes(config: Config) -> "LlamaConfig":
+    from galore_fp8.training.build import model_config
+
+    sized = config.model.pretrained is not None or config.model.vocab_size is not None
+    return model_config(config, 1 if sized else USUAL_VOCABULARY)

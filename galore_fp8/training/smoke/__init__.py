@@ -1,0 +1,101 @@
+"""Check each kernel against plain fp32 arithmetic, on the device at hand and at a model's sizes.
+
+A new card, driver or Triton release can break a kernel without any error, and waste a whole run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from galore_fp8.kernels.dispatch import on_device, supports_fp8
+from galore_fp8.kernels.forms import Form
+from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.nn import LlamaConfig
+from galore_fp8.training.errors import TrainingError
+from galore_fp8.training.smoke import gemms, layers, optimizer
+from galore_fp8.training.smoke.trial import Setting, Trial
+
+__all__ = ["Check", "Outcome", "checks", "preflight", "run_check"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """`family` is a key of `describe_paths`. The trainer runs those that are `essential`."""
+
+    kernel: str
+    family: str
+    trial: Callable[[Setting], Trial]
+    essential: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`fault` is None if the kernel is sound, and `trial` and `error` are None if it raised."""
+
+    fault: str | None
+    trial: Trial | None = None
+    error: float | None = None
+
+
+_BOTH = Form.ROWS | Form.COLUMNS
+_FP8_CHECKS = [
+    Check("quantize 1×128", "quantize", partial(gemms.quantizer, wanted=Form.ROWS, block=ROW_BLOCK)),
+    Check(
+        "quantize 1×128 both ways", "quantize", partial(gemms.quantizer, wanted=_BOTH, block=ROW_BLOCK), True
+    ),
+    Check("quantize 128×128", "quantize", partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK), True),
+    Check("gemm forward", "gemm", gemms.forward, True),
+    Check("gemm input gradient", "gemm", gemms.input_gradient),
+    Check("gemm weight gradient", "gemm", gemms.weight_gradient, True),
+    Check("grouped gemm, offsets", "gemm", partial(gemms.grouped, contiguous=False)),
+    Check("grouped gemm, contiguous", "gemm", partial(gemms.grouped, contiguous=True)),
+    Check("grouped gemm, masked", "gemm", gemms.masked),
+    Check("grouped weight gradient", "gemm", gemms.grouped_gradient),
+]
+_OTHER_CHECKS = [
+    Check("rms norm", "elementwise", layers.norm, True),
+    Check("swiglu", "elementwise", layers.gated_activation, True),
+    Check("rope", "elementwise", layers.rope, True),
+    Check("cross-entropy", "elementwise", layers.cross_entropy, True),
+    Check("adam", "optimizer", optimizer.adam, True),
+    Check("adamw, 8-bit moments", "optimizer", optimizer.adamw_in_8_bits),
+    Check("low-rank update", "optimizer", optimizer.update, True),
+    Check("residual update", "optimizer", optimizer.residual),
+    Check("galore step, hybrid", "optimizer", partial(optimizer.galore_step, kernel="hybrid")),
+    Check("galore step, fused", "optimizer", partial(optimizer.galore_step, kernel="fused")),
+    # matmul is the optimizer's product kernel, and takes its path.
+    Check("matmul bf16", "optimizer", partial(gemms.mixed_matmul, dtype=torch.bfloat16)),
+    Check("matmul int8 × bf16", "optimizer", partial(gemms.mixed_matmul, dtype=torch.int8)),
+]
+
+
+def checks(fp8: bool) -> list[Check]:
+    return _FP8_CHECKS + _OTHER_CHECKS if fp8 else _OTHER_CHECKS
+
+
+def run_check(check: Check, model: LlamaConfig, fp8: bool, device: torch.device) -> Outcome:
+    try:
+        with on_device(device), torch.enable_grad():
+            trial = check.trial(Setting(model, fp8, device))
+            error = trial.error()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # compiler, driver and launcher each raise their own kind
+        cause = " ".join(str(failure).split())[-300:]
+        return Outcome(f"raised {type(failure).__name__}: {cause}")
+    fault = (
+        None if error <= trial.tolerance else f"is off by {error:.2g}, where {trial.tolerance:.2g} is allowed"
+    )
+    return Outcome(fault, trial, error)
+
+
+def preflight(model_config: LlamaConfig, precision: str, device: torch.device) -> None:
+    """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
+    fp8 = precision == "fp8" and supports_fp8(device)
+    for check in checks(fp8):
+        if check.essential and (fault := run_check(check, model_config, fp8, device).fault):
+            raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

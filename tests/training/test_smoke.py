@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from galore_fp8.cli.main import main
+from galore_fp8.nn import LlamaConfig
+from galore_fp8.training.smoke import checks, gemms, optimizer, preflight, run_check
+
+# Ragged widths and grouped-query attention.
+MODEL = LlamaConfig(
+    vocab_size=264, hidden_size=96, intermediate_size=136, num_hidden_layers=1, num_attention_heads=4,
+    num_key_value_heads=2,
+)  # fmt: skip
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def one_wrong_element(monkeypatch):
+    sound = gemms.blockwise_gemm
+
+    def faulty(*args, **options):
+        out = sound(*args, **options)
+        out[-1, -1] += 5
+        return out
+
+    monkeypatch.setattr(gemms, "blockwise_gemm", faulty)
+
+
+@pytest.mark.parametrize("check", checks(fp8=True), ids=lambda check: check.kernel)
+def test_every_kernel_passes(device, check):
+    assert run_check(check, MODEL, True, device).fault is None
+
+
+def test_one_wrong_element_stops_the_trainer(one_wrong_element):
+    with pytest.raises(RuntimeError, match="the gemm forward kernel is off by"):
+        preflight(MODEL, "fp8", CPU)
+
+
+def test_bf16_training_does_not_depend_on_fp8_kernels(one_wrong_element):
+    preflight(MODEL, "bf16", CPU)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "message"),
+    [
+        (lambda weights, *args, **options: None, "is off by 1,"),
+        (lambda weights, *args, **options: weights[0].fill_(torch.nan), "is off by nan"),
+        (lambda *args, **options: 1 / 0, "raised ZeroDivisionError"),
+    ],
+    ids=["writes nothing", "writes NaN", "raises"],
+)
+def test_a_faulty_update_is_named(monkeypatch, faulty, message):
+    monkeypatch.setattr(optimizer, "low_rank_update", faulty)
+    with pytest.raises(RuntimeError, match=f"the low-rank update kernel {message}"):
+        preflight(MODEL, "bf16", CPU)
+
+
+def test_preflight_draws_no_random_numbers_from_the_run():
+    before = torch.get_rng_state()
+    preflight(MODEL, "fp8", CPU)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_command_lists_every_kernel_at_the_models_sizes(capsys):
+    assert main(["smoke", "model.intermediate_size=136"]) == 0
+    lines = capsys.readouterr().out.splitlines()[3:]
+    assert len(lines) == len(checks(fp8=True))
+    assert all(line.endswith(" ok") for line in lines)
+    assert any("×136×128" in line for line in lines)
+
+
+def test_the_command_fails_on_a_fault_and_still_checks_the_rest(one_wrong_element, capsys):
+    assert main(["smoke"]) == 1
+    out, err = capsys.readouterr()
+    assert out.count("FAULT") == 3 and out.count(" ok") == len(checks(fp8=True)) - 3
+    assert "error: the gemm weight gradient kernel is off by" in err
