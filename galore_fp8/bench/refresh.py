@@ -1,53 +1,52 @@
-"""The time of a basis refresh, and the gradient energy it keeps, beside one exact SVD."""
+"""The time of a basis refresh, and the gradient energy it keeps, beside one exact SVD.
+
+These are wall times, launches included: a refresh runs outside any CUDA graph, and the SVD cannot enter one.
+"""
 
 import statistics
 import time
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from galore_fp8.bench.rivals import OURS, Row
 from galore_fp8.optim.bases import BasisRequest, find_bases
 
 # Rows, columns, rank, dtype, and how many such matrices the optimizer refreshes together.
-_CASES = [
+CASES = [
     (11008, 4096, 1024, torch.float32, 1),
     (11008, 4096, 1024, torch.bfloat16, 1),
     (4096, 4096, 1024, torch.bfloat16, 2),
     (5461, 2048, 512, torch.bfloat16, 2),
-    (2048, 2048, 512, torch.bfloat16, 1),
     (2048, 2048, 512, torch.bfloat16, 4),
     (1376, 512, 128, torch.float32, 8),
 ]
-_SMALL_CASES = [(344, 128, 32, torch.float32, 2)]
+CPU_CASES = [(344, 128, 32, torch.float32, 2)]
 
 
-def run(device: torch.device, *, quick: bool = False) -> list[dict[str, Any]]:
+def run(device: torch.device, *, quick: bool = False) -> list[Row]:
     """One row a case: seconds per matrix, and `energy_kept` as a share of what the SVD's basis keeps."""
-    cases = _CASES if device.type == "cuda" else _SMALL_CASES
+    cases = CASES if device.type == "cuda" else CPU_CASES
     return [_measure(*case, device) for case in (cases[:1] if quick else cases)]
 
 
-def _measure(
-    rows: int, columns: int, rank: int, dtype: torch.dtype, count: int, device: torch.device
-) -> dict[str, Any]:
+def _measure(rows: int, columns: int, rank: int, dtype: torch.dtype, count: int, device: torch.device) -> Row:
     grad = _gradient(rows, columns, device).to(dtype)
     ours = BasisRequest([grad] * count, [grad] * count, list(range(count)), rank, "right", "subspace")
     exact = BasisRequest([grad], [grad], [0], rank, "right", "svd")
     find_bases(ours)
-    find_bases(
-        replace(exact, grads=[grad[: 2 * rank, :rank]])
-    )  # Loads the solver, at a fraction of the cost.
+    # This loads the solver, at a fraction of the cost.
+    find_bases(replace(exact, grads=[grad[:256, :128]]))
     trials = [_timed(ours) for _ in range(5)]
     exact_seconds, exact_energy = _timed(exact)
     return {
         "case": f"{rows}×{columns}, rank {rank}, {str(dtype).removeprefix('torch.')}, {count} at once",
         "seconds": {
-            "subspace": statistics.median(seconds for seconds, _ in trials) / count,
+            OURS: statistics.median(seconds for seconds, _ in trials) / count,
             "svd": exact_seconds,
         },
-        "ours": "subspace",
+        "ours": OURS,
         "peer": "svd",
         "energy_kept": trials[0][1] / exact_energy,
     }
