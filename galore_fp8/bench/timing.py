@@ -35,7 +35,9 @@ def compare(
         rounds: Samples of each.
     """
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    working = {name: call for name, call in contenders.items() if _first_call(name, call, name in optional)}
+    working = {
+        name: call for name, call in contenders.items() if first_call(name, call, optional=name in optional)
+    }
     if device.type != "cuda":
         return {
             name: statistics.median(_host_seconds(call) for _ in range(3)) for name, call in working.items()
@@ -44,7 +46,8 @@ def compare(
         return _compare_graphs(working, device, rounds)
 
 
-def _first_call(name: str, call: Contender, optional: bool) -> bool:
+def first_call(name: str, call: Contender, *, optional: bool) -> bool:
+    """Whether `call` works. If it is optional, its failure is only a warning."""
     try:
         call()
     except Exception as error:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from galore_fp8.cli.main import main
+from galore_fp8.kernels import gemm_portable
 from galore_fp8.nn import LlamaConfig
 from galore_fp8.training.smoke import checks, gemms, optimizer, preflight, run_check
 
@@ -26,7 +27,8 @@ def one_wrong_element(monkeypatch):
 
 
 @pytest.mark.parametrize("check", checks(fp8=True), ids=lambda check: check.kernel)
-def test_every_kernel_passes(device, check):
+def test_every_kernel_passes(device, check, monkeypatch):
+    monkeypatch.setattr(gemm_portable, "multiprocessors", lambda device: 2)  # fewer programs to interpret
     assert run_check(check, MODEL, True, device).fault is None
 
 
