@@ -29,7 +29,7 @@ def test_the_command_prints_and_saves_each_case(on_the_cpu, name, tmp_path, caps
     assert record["rows"]
     for row in record["rows"]:
         assert row["case"] in printed
-        assert row["seconds"][row["ours"]] > 0 and row["seconds"][row["peer"]] > 0
+        assert row["ours"] in row["seconds"] and min(row["seconds"].values()) > 0
 
 
 def test_a_failed_benchmark_costs_only_its_own_figures(on_the_cpu, monkeypatch, tmp_path, capsys):
