@@ -1,0 +1,1 @@
+"""Whole training steps: ours through the real trainer, and other libraries' on transformers' Llama."""
