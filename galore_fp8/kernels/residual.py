@@ -6,7 +6,7 @@ two vectors, which `low_rank_update` applies in its epilogue.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -42,8 +42,8 @@ def _norms_kernel(
     tl.store(norms + slot * lines + line, tl.sqrt(tl.sum(squares, 1)), line < lines)
 
 
-def _inverse_norms(matrices: Sequence[Tensor], axis: int, weights: Tensor | None = None) -> Tensor:
-    """1 / the norms along `axis` of n matrices, whose entries along it are weighted by [n, length]."""
+def _norms(matrices: Sequence[Tensor], axis: int, weights: Tensor | None = None) -> Tensor:
+    """The norms along `axis` of n matrices, whose entries along it are weighted by [n, length]."""
     first = matrices[0]
     lines, length = first.shape[1 - axis], first.shape[axis]
     norms = first.new_empty((len(matrices), lines), dtype=torch.float32)
@@ -59,6 +59,10 @@ def _inverse_norms(matrices: Sequence[Tensor], axis: int, weights: Tensor | None
                 first, stacks.device_table(offsets, first.device), weights, norms, lines, length,
                 first.stride(1 - axis), first.stride(axis), stacks.all_aligned(offsets), per_program, step,
             )  # fmt: skip
+    return norms
+
+
+def _inverse(norms: Tensor) -> Tensor:
     return norms.clamp_(min=_SMALLEST_NORM).reciprocal_()
 
 
@@ -72,19 +76,22 @@ def residual_terms(
     boost: float,
     gain: Tensor | None = None,
     allow_tf32: bool = False,
+    join_norms: Callable[[Tensor], Tensor] | None = None,
 ) -> ScaledMatrices:
     """Overwrite n gradients [M, N] with E = G − left @ right, and return E normalised to RMS `boost`.
 
     `left` and `right` are the basis and R as they stand before clipping and Adam: the result does not
-    depend on the gradient's scale. At full rank E is rounding error, which this would blow up.
+    depend on the gradient's scale. At full rank E is rounding error, which this would blow up. For gradients
+    that are cut along the side that is not projected, `join_norms` turns a part's norms into the whole's.
     """
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', not {side!r}")
     low_rank_update(grads, left, right, step_size=1.0, gain=gain, allow_tf32=allow_tf32)
     residuals = [grad.contiguous() for grad in grads]
     projected = 1 if side == "right" else 0
-    inner = _inverse_norms(residuals, 1 - projected)
-    outer = _inverse_norms(residuals, projected, inner).mul_(boost * math.sqrt(grads[0].shape[projected]))
+    norms = _norms(residuals, 1 - projected)
+    inner = _inverse(norms if join_norms is None else join_norms(norms))
+    outer = _inverse(_norms(residuals, projected, inner)).mul_(boost * math.sqrt(grads[0].shape[projected]))
     return (
         ScaledMatrices(residuals, outer, inner)
         if side == "right"

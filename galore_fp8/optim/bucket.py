@@ -12,6 +12,7 @@ from galore_fp8.kernels.adam import adamw_update
 from galore_fp8.kernels.moments import Moments
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.rules.rule import Storage
+from galore_fp8.optim.shards import shard_of
 from galore_fp8.optim.step import Step
 
 
@@ -62,7 +63,8 @@ class Bucket(ABC, Generic[S]):
             count = counts[start]
             if stop == len(counts) or counts[stop] != count or stop - start == longest:
                 if count is not None:
-                    yield slice(start, stop), Step(self.group, count, gain, self.streams[start:stop])
+                    shard = shard_of(self.slots[start].param)
+                    yield slice(start, stop), Step(self.group, count, gain, self.streams[start:stop], shard)
                 start = stop
 
 

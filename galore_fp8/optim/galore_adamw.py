@@ -17,6 +17,7 @@ from galore_fp8.optim.first_bases import find_first_bases
 from galore_fp8.optim.low_rank import LowRankBucket
 from galore_fp8.optim.matrix import Matrix, stagger
 from galore_fp8.optim.options import Group, check_group, check_projectable
+from galore_fp8.optim.shards import shard_of, whole_shape
 
 
 class GaLoreAdamW(Optimizer):
@@ -146,11 +147,8 @@ class GaLoreAdamW(Optimizer):
         ]
         if not known:
             return None
-        device = known[0][1].device
-        kept = [clipping.total_norm([bases.project(grad)], device) for bases, grad in known]
-        return (
-            clipping.total_norm(kept, device) / clipping.total_norm([grad for _, grad in known], device)
-        ) ** 2
+        kept = [clipping.total_norm([bases.project(grad)], grad.device) for bases, grad in known]
+        return (self._norm(kept) / self._norm([grad for _, grad in known])) ** 2
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float | None) -> Tensor:
@@ -162,7 +160,7 @@ class GaLoreAdamW(Optimizer):
         clipping.check_max_norm(max_norm)
         self._collect()
         grads = [grad for bucket, slot in self._homes.values() if (grad := bucket.gradient(slot)) is not None]
-        self.grad_norm = clipping.total_norm(grads, next(iter(self._homes)).device)
+        self.grad_norm = self._norm(grads)
         self._gain = clipping.clipping_gain(self.grad_norm, max_norm)
         return self.grad_norm
 
@@ -204,6 +202,12 @@ class GaLoreAdamW(Optimizer):
             return
         for grads in clipping.by_device_and_dtype([p.grad for p in self._homes if p.grad is not None]):
             torch._foreach_zero_(grads)
+
+    def _norm(self, grads: list[Tensor]) -> Tensor:
+        """Of all of `grads` together, and if the parameters are shards, of the other ranks' too."""
+        first = next(iter(self._homes))
+        norm, shard = clipping.total_norm(grads, first.device), shard_of(first)
+        return norm if shard is None else shard.norm(norm)
 
     # Saving and loading.
 
@@ -266,7 +270,7 @@ class GaLoreAdamW(Optimizer):
         plain = group.get("rank") is None
         alike: dict[Any, dict[int, Tensor]] = defaultdict(dict)
         for index, param in enumerate(group["params"], start=len(self._homes)):
-            alike[param.device, param.dtype, None if plain else param.shape][index] = param
+            alike[param.device, param.dtype, None if plain else whole_shape(param)][index] = param
             if subspace_of(param) is not None:
                 attach_subspace(param, None)  # An earlier optimizer's would go on taking the gradient.
         for params in alike.values():
@@ -306,12 +310,14 @@ class GaLoreAdamW(Optimizer):
 
     def _warn_of_rank(self, group: Group) -> None:
         rank = group.get("rank")
-        narrow = [] if rank is None else [param for param in group["params"] if rank >= min(param.shape)]
+        narrow = (
+            [] if rank is None else [param for param in group["params"] if rank >= min(whole_shape(param))]
+        )
         if narrow and not self._warned_of_rank:
             self._warned_of_rank = True
             warnings.warn(
                 f"rank {rank} is not below the smaller dimension of {len(narrow)} weights, such as "
-                f"{tuple(narrow[0].shape)}; they train at full rank, which saves no memory",
+                f"{tuple(whole_shape(narrow[0]))}; they train at full rank, which saves no memory",
                 stacklevel=2,
             )
 

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from galore_fp8.optim.bases import Side
 from galore_fp8.optim.options import SIDES, Group
+from galore_fp8.optim.shards import shard_of, whole_shape
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a weight [rows, columns] is projected.
+    """How a weight [rows, columns] is projected. Of a shard, these are the shard's own sizes.
 
     Attributes:
         stripe_width: How many columns of the residual ride beside R each step (rows, on the left).
@@ -28,10 +29,15 @@ class Layout:
     @classmethod
     def of(cls, weight: Tensor, group: Group) -> "Layout":
         rows, columns = weight.shape
-        side = SIDES[group["proj_type"]][rows < columns]
-        rank = min(group["rank"], rows, columns)
+        whole, shard = whole_shape(weight), shard_of(weight)
+        side = SIDES[group["proj_type"]][whole[0] < whole[1]]
+        if shard is not None and side != ("right", "left")[shard.dim]:
+            raise ValueError(
+                f"a weight {tuple(whole)} is cut along dimension {shard.dim}, which is projected"
+            )
+        rank = min(group["rank"], *whole)
         # At full rank the residual is rounding noise, which normalising would blow up.
-        if not group["residual"] or rank == min(rows, columns):
+        if not group["residual"] or rank == min(whole):
             return cls(rows, columns, side, rank)
         if group["residual_share"] == 1:
             return cls(rows, columns, side, rank, whole_residual=True)

@@ -86,6 +86,8 @@ class Matrix(Slot):
         clipped = grad.float() if step.gain is None else grad.float() * step.gain
         along = 0 if new.left is None else 1 if new.right is None else (0, 1)
         fresh = clipped.square().mean(along, keepdim=True) * (1 - step.group["betas"][1] ** self.steps)
+        if step.shard is not None:
+            fresh = step.shard.sum(fresh * (step.shard.length / step.shard.whole[step.shard.dim]))
 
         def rotate(moment: Tensor, order: int) -> Tensor:
             known = moment.new_ones(())

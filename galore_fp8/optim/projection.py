@@ -44,7 +44,7 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
     layers = _layers_of(weights, model)
     unhooked = inner._project_in_backward(managed)
 
-    slow = [name for name, layer in layers.items() if not _route(layer)]
+    slow = [name for name, layer in layers.items() if not route_layer(layer)]
     if slow:
         warnings.warn(
             f"{len(slow)} layers, such as {slow[0]}, are nn.Linear subclasses that cannot be rerouted: "
@@ -77,7 +77,7 @@ def _layers_of(weights: Iterable[Tensor], model: nn.Module) -> dict[str, nn.Modu
     return layers
 
 
-def _route(layer: nn.Module) -> bool:
+def route_layer(layer: nn.Module) -> bool:
     """Send the layer through the op that projects, if that can be done."""
     if type(layer) is nn.Linear:
         layer.__class__ = ProjectedLinear

@@ -28,6 +28,10 @@ class Shard:
     length: int
     sum: Callable[[Tensor], Tensor]
 
+    def norm(self, norms: Tensor) -> Tensor:
+        """From the L2 norms of this rank's slices, those of the wholes. fp64 keeps the squares in range."""
+        return self.sum(norms.double().square()).sqrt().to(norms.dtype)
+
 
 def attach_shard(param: Tensor, shard: Shard) -> None:
     """Declare this before the optimizer is built. All of its parameters must be shards, or none."""

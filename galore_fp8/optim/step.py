@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.optim.shards import Shard
 
 
 def derive_seed(*parts: int) -> int:
@@ -23,12 +24,14 @@ class Step:
         gain: An fp32 device scalar that multiplies the gradients, or None for 1. If it is not finite the
             step must change nothing.
         streams: int32 [n], the parameters' positions in the optimizer.
+        shard: How the first of them is cut, if it is. A low-rank bucket's are all cut alike.
     """
 
     group: dict[str, Any]
     count: int
     gain: Tensor | None
     streams: Tensor
+    shard: Shard | None = None
 
     @property
     def rate(self) -> float:

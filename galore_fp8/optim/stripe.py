@@ -5,6 +5,8 @@ The basis Q [r, d] is widened with w rows of the identity, so whatever projects 
 Shapes here are those of a projection on the right; for the left, pass transposed views.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -28,14 +30,23 @@ def select_columns(selector: Tensor, steps_done: int) -> None:
         selector.diagonal(start - columns, -2, -1).fill_(1)
 
 
-def normalize_residual(grad: Tensor, basis: Tensor, rank: int, steps_done: int, size: float) -> None:
+def normalize_residual(
+    grad: Tensor,
+    basis: Tensor,
+    rank: int,
+    steps_done: int,
+    size: float,
+    join_norms: Callable[[Tensor], Tensor] | None = None,
+) -> None:
     """Turn the stripe of `grad` [n, m, r + w] into what `basis` [n, r + w, d] misses there, in place.
 
     It is normalised by columns and then by rows, to entries of RMS `size`, so clipping does not touch it.
+    If the m rows are a shard, `join_norms` turns their norms into those of whole columns.
     """
     width, columns = basis.shape[1] - rank, basis.shape[2]
     picked = basis[:, :rank].roll(-(steps_done * width % columns), dims=2)[..., :width]
     residual = torch.baddbmm(grad[..., rank:], grad[..., :rank], picked, alpha=-1).float()
     for dim in (1, 2):
-        residual.div_(torch.linalg.vector_norm(residual, dim=dim, keepdim=True).clamp_(min=1e-12))
+        norms = torch.linalg.vector_norm(residual, dim=dim, keepdim=True)
+        residual.div_((join_norms(norms) if join_norms and dim == 1 else norms).clamp_(min=1e-12))
     torch.mul(residual, size * width**0.5, out=grad[..., rank:])

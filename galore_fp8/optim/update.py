@@ -20,6 +20,7 @@ def update_weights(
     group, factor = step.group, rule.rate_factor(step)
     # The residual is normalised already, so the rule's factor must not reach it.
     residual_size = group["residual_scale"] / factor
+    join_norms = None if step.shard is None else step.shard.norm
     residual = None
     if layout.whole_residual:
         assert layout.side != "both"
@@ -31,11 +32,17 @@ def update_weights(
             boost=residual_size,
             gain=step.gain,
             allow_tf32=group["allow_tf32"],
+            join_norms=join_norms,
         )
     if layout.stripe_width:
         basis = stripe.basis_rows(projectors)
         stripe.normalize_residual(
-            grads.mT if layout.side == "left" else grads, basis, layout.rank, step.count - 1, residual_size
+            grads.mT if layout.side == "left" else grads,
+            basis,
+            layout.rank,
+            step.count - 1,
+            residual_size,
+            join_norms,
         )
         rows, columns = layout.moment_shape
         low_rank = grads[:, :rows, :columns]

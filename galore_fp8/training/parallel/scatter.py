@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from galore_fp8.nn import Llama
 from galore_fp8.ops.subspace import Subspace, attach_subspace, subspace_of
+from galore_fp8.optim.projection import route_layer
 from galore_fp8.optim.shards import Shard, shard_of
 from galore_fp8.training.parallel.wire import Wire
 
@@ -43,6 +44,8 @@ class ProjectedScatter:
                 if (subspace := subspace_of(param)) is not None and (shard := shard_of(param)) is not None
             ]
             self._layers.append(matrices)
+            for matrix in matrices:
+                route_layer(layer.get_submodule(matrix.name.removesuffix(".weight")))
             # FSDP's hook comes first, and puts the gathered parameters in place.
             layer.register_forward_pre_hook(functools.partial(_attach, matrices))
         if any(buffers):

@@ -5,6 +5,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+# Newer torch has renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 class Wire:
     """Collectives over all ranks. With `async_op` they return the work to wait for.
@@ -32,14 +36,14 @@ class Wire:
     def all_gather(self, whole: Tensor, part: Tensor, async_op: bool = False) -> Any:
         """The ranks' parts, one after the other along dimension 0."""
         self._count(whole.nbytes)
-        return dist.all_gather_into_tensor(whole, part, async_op=async_op)
+        return _all_gather(whole, part, async_op=async_op)
 
     def reduce_scatter(
         self, part: Tensor, whole: Tensor, op: Any = dist.ReduceOp.SUM, async_op: bool = False
     ) -> Any:
         """This rank's part, along dimension 0, of the sum of the ranks' wholes."""
         self._count(whole.nbytes)
-        return dist.reduce_scatter_tensor(part, whole, op, async_op=async_op)
+        return _reduce_scatter(part, whole, op, async_op=async_op)
 
     def _count(self, size: int) -> None:
         self.bytes_sent += size * (self.ranks - 1) // self.ranks

@@ -1,0 +1,99 @@
+"""Runs of a very small Llama, for the tests of ranks and checkpoints. They work inside `Ranks` too."""
+
+import sys
+
+import torch
+
+from galore_fp8.cli.main import main
+from galore_fp8.kernels.moments import Moments
+from galore_fp8.optim.shards import shard_of
+from galore_fp8.training.build import build
+from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.config import Config
+
+SMALL = {
+    "precision": "fp32",
+    "data.path": "random:97",
+    "model.vocab_size": 97,
+    "model.hidden_size": 32,
+    "model.intermediate_size": 48,
+    "model.num_hidden_layers": 3,
+    "model.num_attention_heads": 4,
+    "model.num_key_value_heads": 2,
+    "optim.rank": 8,
+    "optim.update_proj_gap": 4,
+    "optim.cohorts": 2,
+    "optim.schedule": "constant",
+    "train.seq_len": 16,
+    "train.micro_batch_size": 2,
+    "train.batch_size": 8,
+    "train.steps": 10,
+    "train.eval_sequences": 5,
+    "train.log_every": 1,
+    "train.preflight": False,
+    "logger.backend": "none",
+}
+DDP, FSDP = {"parallel.strategy": "ddp"}, {"parallel.strategy": "fsdp"}
+
+
+def small_config(settings):
+    nested = {}
+    for key, value in (SMALL | settings).items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return Config.from_dict(nested)
+
+
+def small_run(settings):
+    return build(small_config(settings))
+
+
+def overrides(folder, settings):
+    pairs = SMALL | {"run_dir": folder} | settings
+    return ["optim=galore_projected", *(f"{key}={value}" for key, value in pairs.items())]
+
+
+def command(folder, settings):
+    """`galore-fp8 train`, as the whole of a process."""
+    sys.exit(main(["train", *overrides(folder, settings)]))
+
+
+def saved_state(folder):
+    """Copies of the weights, moments and bases in a run's newest checkpoint."""
+    saved = find_checkpoint(folder)
+    return {key: saved.read(key).clone() for key in saved.keys if not key.startswith("random/")}
+
+
+def losses(stepper, steps):
+    return [stepper(step).read()["loss"] for step in steps]
+
+
+def local_state(run):
+    """A copy of this rank's weights, moments and bases."""
+    tensors = dict(run.owned.named_parameters()) | run.optimizer.export_state(run.owned)[0]
+    return {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+
+
+def joined(run, tensors):
+    """Whole copies of tensors that are cut as the parameters that they are named after."""
+    params, whole = dict(run.owned.named_parameters()), {}
+    for key, tensor in tensors.items():
+        name, _, field = key.partition("/")
+        shard, copy = shard_of(params[name]), tensor.detach().to("cpu", copy=True)
+        replicated = shard is None or field in ("left", "right")
+        whole[key] = copy if replicated else torch.cat(run.world.steps.gather(copy), shard.dim)
+    return whole
+
+
+def decoded_state(run):
+    """The whole weights, moments and bases, with any 8-bit moments as floats."""
+    state = local_state(run)
+    for name, _ in run.owned.named_parameters():
+        if coded := [state.pop(key) for key in list(state) if key.startswith(f"{name}/") and "_v1" in key]:
+            state[f"{name}/exp_avg"], state[f"{name}/exp_avg_sq"] = Moments(*coded).to_float()
+    return joined(run, state)
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    assert not [key for key in first if not torch.equal(first[key], second[key])]

@@ -1,0 +1,82 @@
+"""FP8 under FSDP, and the settings that FSDP refuses."""
+
+import functools
+
+import pytest
+import torch
+
+from galore_fp8.kernels import dequantize, quantize
+from galore_fp8.nn import Llama, LlamaConfig
+from galore_fp8.training.parallel import World, make_parallel
+from galore_fp8.training.step import Stepper
+from tests.support.ranks import run_ranks
+from tests.support.small_runs import DDP, FSDP, joined, losses, small_run
+
+# On two ranks the MLP's shards of 192 are not whole blocks, and the attention's of 128 are.
+FP8 = {
+    "precision": "fp8", "model.dtype": "bf16", "model.hidden_size": 256, "model.intermediate_size": 384,
+    "model.num_hidden_layers": 1, "train.batch_size": 4, "optim.lr": 1e-3,
+}  # fmt: skip
+
+
+def observe(settings):
+    run = small_run(FP8 | settings)
+    weights = joined(run, dict(run.owned.named_parameters()))
+    seen = {}
+
+    def look(layer, args):
+        for name, weight in layer.named_parameters("model.layers.0"):
+            seen.setdefault(name, weight.detach().clone())
+
+    run.model.model.layers[0].register_forward_pre_hook(look)
+    tokens = run.loader.batch(0)
+    with run.parallel.evaluating():
+        logits = run.model(tokens)
+    sent = run.parallel.bytes_sent
+    return {"weights": weights, "seen": seen, "logits": logits, "sent": sent} | {
+        "losses": losses(Stepper(run), range(1, 6))
+    }
+
+
+def observe_all():
+    return {"ddp": observe(DDP), "fsdp": observe(FSDP), "bf16": observe(FSDP | {"precision": "bf16"})}
+
+
+@functools.cache
+def observed():
+    return run_ranks(2, observe_all)[0]
+
+
+def test_shards_of_whole_blocks_travel_as_fp8_and_the_others_as_they_are():
+    fsdp = observed()["fsdp"]
+    for name, seen in fsdp["seen"].items():
+        weight = fsdp["weights"][name]
+        expected = dequantize(quantize(weight, (128, 128))).bfloat16() if "self_attn" in name else weight
+        assert torch.equal(seen, expected), name
+    elements = 2 * 256 * 256 + 2 * 128 * 256
+    assert observed()["bf16"]["sent"] - fsdp["sent"] == (elements - 4 * elements // 128**2) / 2
+
+
+def test_gathering_in_fp8_changes_no_bit_of_the_forward_pass():
+    assert torch.equal(observed()["fsdp"]["logits"], observed()["ddp"]["logits"])
+    assert not torch.equal(observed()["fsdp"]["logits"], observed()["bf16"]["logits"])
+
+
+def test_fp8_training_follows_ddp():
+    # The weights are BF16, and a shard draws other random numbers to round them.
+    assert observed()["fsdp"]["losses"] == pytest.approx(observed()["ddp"]["losses"], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "ranks, proj_type, message",
+    [
+        (2, "full", "optim.proj_type=full"),
+        (2, "std", "45 rows of model.layers.0.mlp.gate_proj.weight into 2 equal parts"),
+        (8, None, "none of the 9 rows of model.embed_tokens.weight"),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused_with_the_reason(ranks, proj_type, message):
+    with torch.device("meta"):
+        model = Llama(LlamaConfig(9, 32, 45, 1, 4))
+    with pytest.raises(ValueError, match=message):
+        make_parallel("fsdp", World(torch.device("cpu"), 0, ranks), proj_type=proj_type).place(model, print)
