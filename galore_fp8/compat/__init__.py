@@ -1,1 +1,1 @@
-"""compat"""
+"""Other libraries' names over our kernels."""
