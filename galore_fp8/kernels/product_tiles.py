@@ -44,6 +44,8 @@ def _depth(a: Operand, b: Operand) -> int:
 
 def _portable(a: Operand, b: Operand) -> Tiles:
     """Fits the 99 KiB of shared memory that consumer cards have, and Ampere's registers."""
+    if b.low is not None and not _is_hopper(a):
+        return Tiles(64, 64, 16, 4, 3, slices=2)
     return Tiles(64, 64, _depth(a, b), 4, 3)
 
 

@@ -80,3 +80,4 @@ def test_other_cards(architecture, name):
     with compile_for(architecture) as kernels:
         EVERYWHERE[name]()
     assert kernels
+    assert [kernel.name for kernel in kernels if spilled_bytes(kernel)] == []

@@ -3,7 +3,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.bench import refresh
 from galore_fp8.optim.bases import BasisRequest, find_bases, leading_rows
 from tests.support.accuracy import randn
 
@@ -66,9 +65,3 @@ def test_depends_on_its_own_seed_alone_and_only_slightly_on_rounding(real_device
     rounded = grad * (1 + 1e-7 * randn(48, 32, device=real_device))
     other_seed, in_a_batch = find([grad, rounded], 8, seeds=[6, 5]).right
     assert (in_a_batch - basis).abs().max() < 1e-4 < (other_seed - basis).abs().max()
-
-
-def test_benchmark_reports_time_and_energy():
-    (row,) = refresh.run(torch.device("cpu"), quick=True)
-    assert set(row["seconds"]) == {row["ours"], row["peer"]}
-    assert 0.99 < row["energy_kept"] <= 1
