@@ -8,7 +8,7 @@ import statistics
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,13 @@ BENCHMARKS = {
     "matmul": "the mixed-dtype matmul",
     "refresh": "the subspace refresh, against an exact SVD",
     "data": "tokenizing and loading",
-    "training": "whole training steps",
+    "trainer": "a stock model under transformers' Trainer",
+}
+TRAINING = "training"  # runs in processes of its own, and has its own command line
+_ALL = BENCHMARKS | {TRAINING: "whole training steps; see `galore-fp8 bench training --help`"}
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "geometric mean": statistics.geometric_mean,
+    "least": min,
 }
 _RATES = {"flops": "TFLOP/s", "bytes": "TB/s"}
 _STANDARD_KEYS = {"case", "seconds", "ours", "peer", "table", *_RATES}
@@ -42,29 +48,40 @@ _PACKAGES = ("torch", "triton", "transformers", "sgl-deep-gemm", "torchao", "lig
 
 
 def main(argv: list[str]) -> int:
+    if argv[:1] == [TRAINING]:
+        return _train(argv[1:])
     parser = argparse.ArgumentParser(
         "galore-fp8 bench",
         description="Time our code beside other libraries. A ratio above 1 means that ours is faster.",
-        epilog="benchmarks:\n" + "".join(f"  {name:17}{about}\n" for name, about in BENCHMARKS.items()),
+        epilog="benchmarks:\n" + "".join(f"  {name:17}{about}\n" for name, about in _ALL.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="the benchmarks to run (default: all)")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), metavar="DIR", help="(%(default)s)")
-    parser.add_argument("--quick", action="store_true", help="fewer cases")
+    parser.add_argument("--quick", action="store_true", help="fewer cases, and training only if named")
     options = parser.parse_intermixed_args(argv)
     for name in options.names:
-        if name not in BENCHMARKS:
-            raise ValueError(f"unknown benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
+        if name not in _ALL:
+            raise ValueError(f"unknown benchmark {name!r}; choose from {', '.join(_ALL)}")
     options.out.mkdir(parents=True, exist_ok=True)
 
     status = 0
-    for name in dict.fromkeys(options.names or BENCHMARKS):
+    for name in dict.fromkeys(options.names or (BENCHMARKS if options.quick else _ALL)):
         try:
-            _run(name, options.out, options.quick)
+            if name == TRAINING:
+                status |= _train(["--out", str(options.out)])
+            else:
+                _run(name, options.out, options.quick)
         except Exception:  # the others' figures are still worth having
             logger.error("the %s benchmark failed\n%s", name, traceback.format_exc())
             status = 1
     return status
+
+
+def _train(argv: list[str]) -> int:
+    from galore_fp8.cli import bench_training
+
+    return bench_training.main(argv)
 
 
 def _run(name: str, folder: Path, quick: bool) -> None:
@@ -90,6 +107,8 @@ def _run(name: str, folder: Path, quick: bool) -> None:
     print(f"wrote {path}")
     if hasattr(module, "plot"):
         print(f"wrote {module.plot(rows, folder)}")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # the training benchmark's processes need the whole card
 
 
 def _version_of(package: str) -> str | None:
@@ -118,9 +137,7 @@ def _table(title: str | None, rows: Sequence[Row]) -> str:
     ratios = {f"vs {name}": [_ratio(row, name) for row in rows] for name in rivals}
     if len({row["peer"] for row in rows}) > 1:
         ratios["vs peer"] = [_ratio(row, row["peer"]) for row in rows]
-    summaries = (
-        {"geometric mean": statistics.geometric_mean, "least": min} if len(rows) > 1 and ratios else {}
-    )
+    summaries = _SUMMARIES if len(rows) > 1 and ratios else {}
     for index, cells in enumerate(columns.values()):
         cells += summaries if index == 0 else [""] * len(summaries)
     for header, values in ratios.items():

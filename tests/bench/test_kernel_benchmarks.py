@@ -39,6 +39,11 @@ def test_a_failed_benchmark_costs_only_its_own_figures(on_the_cpu, monkeypatch, 
     assert [path.name for path in tmp_path.iterdir()] == ["quantize.json"]
 
 
+def test_training_takes_its_own_arguments(capsys):
+    assert main(["bench", "training", "no_such_workload"]) == 2
+    assert "workload" in capsys.readouterr().err.replace("no_such_workload", "")
+
+
 def test_an_unknown_benchmark(capsys):
     assert main(["bench", "gem"]) == 2
     assert "unknown benchmark 'gem'; choose from gemm," in capsys.readouterr().err
