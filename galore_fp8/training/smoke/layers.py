@@ -80,11 +80,10 @@ def cross_entropy(s: Setting) -> Trial:
     targets = s.integers([row * s.model.vocab_size // LOSS_ROWS for row in range(LOSS_ROWS)]).long()
     x = _leaf(logits)
     exact = F.cross_entropy(x, targets, reduction="none")
+    (exact_grad,) = torch.autograd.grad(exact.sum(), x)
     call = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
     call()
-    return Trial(
-        logits.shape, call, [(losses, exact), (logits, *torch.autograd.grad(exact.sum(), x))], BF16_ERROR
-    )
+    return Trial(logits.shape, call, [(losses, exact), (logits, exact_grad)], BF16_ERROR)
 
 
 def _leaf(x: Tensor) -> Tensor:

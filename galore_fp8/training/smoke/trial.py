@@ -58,9 +58,9 @@ class Trial:
 
 
 def each_form(forms: Forms, expected: Tensor) -> list[tuple[Tensor, Tensor]]:
-    values = (
-        forms.plain,
-        forms.rows and dequantize(forms.rows),
-        forms.columns and dequantize(forms.columns).mT,
-    )
-    return [(value, expected) for value in values if value is not None]
+    results = [] if forms.plain is None else [(forms.plain, expected)]
+    if forms.rows is not None:
+        results.append((dequantize(forms.rows), expected))
+    if forms.columns is not None:
+        results.append((dequantize(forms.columns), expected.mT))
+    return results
