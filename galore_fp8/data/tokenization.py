@@ -56,9 +56,10 @@ class BpeTokenizer(Tokenizer):
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
         backend.encode_special_tokens = True
-        self.vocab_size, self.eos_token_id = backend.get_vocab_size(), backend.token_to_id(EOS)
+        vocab = backend.get_vocab()
+        self.vocab_size, self.eos_token_id = len(vocab), vocab[EOS]
         self.separator = [self.eos_token_id]
-        self.identity = fingerprint(backend.get_vocab())
+        self.identity = fingerprint(vocab)
 
     @classmethod
     def train(cls, texts: Iterable[str], size: int) -> "BpeTokenizer":

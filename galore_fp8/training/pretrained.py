@@ -34,7 +34,7 @@ class Pretrained:
         Those on the meta device or already sharded are passed over: FSDP builds a model a layer at a time.
         """
         files = self._weight_files
-        aliases: dict[Tensor, list[str]] = {}
+        aliases: dict[nn.Parameter, list[str]] = {}
         for name, param in model.named_parameters(remove_duplicate=False):
             aliases.setdefault(param, []).append(name)
         known = {name for names in aliases.values() for name in names}
@@ -69,7 +69,7 @@ class Pretrained:
                 f"{self.name} has no {WEIGHTS_FILE}; pickled weights are not read, so save it again with "
                 "transformers' save_pretrained"
             )
-        files = {}
+        files: dict[str, Path] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
