@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -64,9 +65,10 @@ def _command_line(arguments: list[str]) -> Iterator[None]:
 
 def _job_name(composed: DictConfig, arguments: list[str]) -> str:
     """The subfolder of `run_dir` for one job of a multirun, named by the values that vary."""
-    if OmegaConf.is_interpolation(composed, "run_dir"):
+    job = dict(given.split("=", 1) for given in HydraConfig.get().overrides.task if "=" in given)
+    typed = OverridesParser.create().parse_overrides([a for a in arguments if a.partition("=")[0] in job])
+    fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
+    varied = {key: value.strip("'") for key, value in job.items() if key not in fixed}
+    if "run_dir" in varied or OmegaConf.is_interpolation(composed, "run_dir"):
         return ""
-    varied = [given for given in HydraConfig.get().overrides.task if given not in arguments]
-    if any(given.startswith("run_dir=") for given in varied):
-        return ""
-    return ",".join(re.sub(r"[^\w.=+-]", "_", given.replace("'", "")) for given in varied)
+    return ",".join(f"{key}={quote(value, safe='')}" for key, value in varied.items())

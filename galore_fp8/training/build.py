@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -145,6 +146,8 @@ def describe(run: Run) -> None:
         paths |= {"gemm": "torch", "quantize": "unused"}
     if not config.model.fused:
         paths["elementwise"] = "torch"
+    # With a mask, SDPA cannot skip the blocks above the diagonal.
+    paths["attention"] = "sdpa with a mask (slower)" if config.data.mask_documents else "sdpa"
     taken = ", ".join(f"{family}={path}" for family, path in paths.items())
     logger.info("paths on %d × %s: %s", run.world.size, device_name(device), taken)
 
@@ -165,7 +168,8 @@ def _build_optimizer(config: Config, owned: nn.Module, sizes: LlamaConfig) -> Ga
         "update_proj_gap", "proj_type", "refresh", "cohorts", "carry_moments", "rule", "orthogonal_rms",
         "residual", "residual_scale",
     )  # fmt: skip
-    low_rank = {name: getattr(optim, name) for name in names} | {"residual_share": optim.stripe_share}
+    low_rank: dict[str, Any] = {name: getattr(optim, name) for name in names}
+    low_rank["residual_share"] = optim.stripe_share
     optimizer = GaLoreAdamW(
         galore_param_groups(owned, rank, scale=optim.scale, **({} if rank is None else low_rank)),
         lr=optim.lr,

@@ -119,14 +119,14 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Size = 400
+    steps: Size = 200
     seq_len: Size = 128
-    micro_batch_size: Size = 16
+    micro_batch_size: Size = 8
     grad_accum: Size | None = None
     batch_size: Size | None = None
     clip: NonNegative | None = 1.0
     log_every: Size = 10
-    eval_every: Count = 200
+    eval_every: Count = 100
     eval_sequences: Count = 128
     cuda_graph: bool | Auto = "auto"
     reuse_weights: bool = True

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from pathlib import Path
 
+from galore_fp8.data import Loader
 from galore_fp8.training.build import Run, build, describe, load_data, start_world
 from galore_fp8.training.checkpoint import Checkpoints
 from galore_fp8.training.config import Config
@@ -11,10 +12,10 @@ from galore_fp8.training.device import explain_out_of_memory
 from galore_fp8.training.errors import TrainingError
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.folder import CHECKPOINTS, RESULT, choose_folder, claim, write_json
-from galore_fp8.training.guards import first_non_finite
+from galore_fp8.training.guards import Guard, first_non_finite
 from galore_fp8.training.metrics import Row, read_metrics
 from galore_fp8.training.monitor import Monitor
-from galore_fp8.training.resume import begin_run, plan_run
+from galore_fp8.training.resume import begin_run, plan_run, report_complete
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.smoke import preflight
 from galore_fp8.training.step import Stepper
@@ -43,7 +44,7 @@ def train(config: Config) -> Row | None:
         if start > config.train.steps:
             raise ValueError(f"{folder} is at step {start}, past train.steps={config.train.steps}")
         if start == config.train.steps:
-            logger.info("%s is complete; raise train.steps to go on, or choose another run_dir", folder)
+            report_complete(folder, config)
             return world.from_main(lambda: _finish(folder))
 
         describe(run)
@@ -55,9 +56,8 @@ def train(config: Config) -> Row | None:
         stepper = Stepper(run)
         monitor = stack.enter_context(Monitor(run, stepper.guard, folder, record.wandb_id, start))
         if saved:
-            run.loader.load_state_dict(saved.extra["loader"])
-            stepper.guard.load_state_dict(saved.extra["guard"])
-            monitor.load_state_dict(saved.extra["monitor"])
+            for name, part in _stateful(run, monitor).items():
+                part.load_state_dict(saved.extra[name])
 
         complete = _loop(run, stepper, monitor, checkpoints, start)
         return world.from_main(lambda: _finish(folder)) if complete else None
@@ -86,7 +86,7 @@ def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints
 
             if saving.enabled and (last or signal or _every(saving.every, step)):
                 monitor.catch_up()
-                parts = {"loader": run.loader, "guard": guard, "monitor": monitor}
+                parts = _stateful(run, monitor)
                 checkpoints.save(step, {name: part.state_dict() for name, part in parts.items()})
             elif saving.enabled and step == start + 1:
                 checkpoints.reserve()
@@ -97,6 +97,11 @@ def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints
                 break
         checkpoints.wait()
     return last
+
+
+def _stateful(run: Run, monitor: Monitor) -> dict[str, Loader | Guard | Monitor]:
+    """What a checkpoint holds besides the model and the optimizer."""
+    return {"loader": run.loader, "guard": monitor.guard, "monitor": monitor}
 
 
 def _every(period: int, step: int) -> bool:

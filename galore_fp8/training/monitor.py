@@ -87,8 +87,9 @@ class Monitor:
         self._bar.update()
         if val_loss is not None or self.logs(step):
             row = self._row(step, values) | ({} if val_loss is None else {"val_loss": val_loss})
-            for sink in filter(None, (self._file, self._wandb)):
-                sink.log(row)
+            for sink in (self._file, self._wandb):
+                if sink is not None:
+                    sink.log(row)
             self._show(row)
 
     def state_dict(self) -> dict[str, Any]:

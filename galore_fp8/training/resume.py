@@ -43,8 +43,14 @@ def begin_run(folder: Path, record: RunRecord, corpus: Corpus, step: int) -> Non
         corpus.save_tokenizer(folder / TOKENIZER)
 
 
+def report_complete(folder: Path, config: Config) -> None:
+    logger.info("%s is complete; raise train.steps to go on, or choose another run_dir", folder)
+    if changes := _changed_settings(read_run(folder).config, config):
+        logger.warning("it was not trained with these settings: %s", "; ".join(changes.values()))
+
+
 def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
-    settings = _changes(saved.config.to_dict(), wanted.config.to_dict())
+    settings = _changed_settings(saved.config, wanted.config)
     model = _changes(_model_of(saved), _model_of(wanted))
     if saved.identity["tokenizer"] != wanted.identity["tokenizer"]:
         keys = [settings[key] for key in ("data.tokenizer", "data.path") if key in settings]
@@ -68,8 +74,7 @@ def _model_of(record: RunRecord) -> dict[str, Any]:
 
 
 def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
-    changes = _changes(saved.config.to_dict(), wanted.config.to_dict())
-    changes.pop("run_dir", None)
+    changes = _changed_settings(saved.config, wanted.config)
     if changes:
         logger.info("settings have changed: %s", "; ".join(changes.values()))
     before, now = (learning_rate(record.config, step + 1) for record in (saved, wanted))
@@ -84,6 +89,10 @@ def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
             wanted.batch_size,
             saved.batch_size,
         )
+
+
+def _changed_settings(saved: Config, wanted: Config) -> dict[str, str]:
+    return _changes(dataclasses.replace(saved, run_dir=wanted.run_dir).to_dict(), wanted.to_dict())
 
 
 def _changes(saved: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:

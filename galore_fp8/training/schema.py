@@ -54,7 +54,7 @@ def defaults(section: type) -> dict[str, Any]:
 
 def key_types(section: type, prefix: str = "") -> dict[str, Any]:
     """The type of every dotted key under the dataclass `section`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, hint in _hints(section).items():
         nested = dataclasses.is_dataclass(hint)
         found |= key_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}
@@ -63,7 +63,7 @@ def key_types(section: type, prefix: str = "") -> dict[str, Any]:
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} as {"a.b": 1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
     return flat

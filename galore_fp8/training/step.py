@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8 import ops
+from galore_fp8.ops.subspace import subspace_of
 from galore_fp8.training.build import Run, learning_rate
 from galore_fp8.training.guards import Guard
 
@@ -69,6 +70,11 @@ class Stepper:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._last_end: Moment | None = None
         self._needs_bases = run.config.optim.projected
+        if run.owned is run.model:
+            # Backward then adds in place from the start, so a resumed run's first step is like any other.
+            for parameter in run.model.parameters():
+                if parameter.grad is None and subspace_of(parameter) is None:
+                    parameter.grad = torch.zeros_like(parameter)
 
     def __call__(self, step: int, *, diagnose: bool = False) -> Outcome:
         run, optimizer, config = self.run, self.run.optimizer, self.run.config
@@ -141,7 +147,7 @@ class Stepper:
         return diagnostics
 
     def _capture(self) -> torch.cuda.CUDAGraph:
-        # A rehearsal compiles the kernels, and creates every `.grad` outside the graph's own memory.
+        # A rehearsal compiles the kernels and fills the caches, outside the graph's own memory.
         # It runs on the capture's stream, since cuBLAS and cuDNN set up a workspace for each stream.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -155,6 +161,7 @@ class Stepper:
         # A checkpoint's thread may call CUDA meanwhile.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self.forward_backward()
+        logger.info("forward and backward run as one CUDA graph")
         return graph
 
 

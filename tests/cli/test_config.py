@@ -1,0 +1,122 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from galore_fp8.cli.config import CONFIG_DIR, load_config
+from galore_fp8.training import schema
+from galore_fp8.training.build import model_config
+from galore_fp8.training.config import Config
+
+GROUPS = ("model", "data", "optim", "precision", "parallel", "logger", "experiment")
+CHOICES = [f"{group}={file.stem}" for group in GROUPS for file in sorted((CONFIG_DIR / group).glob("*.yaml"))]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_choice_composes_and_survives_a_round_trip(choice):
+    config = load_config([choice, "data.path=text.txt"])
+    assert model_config(config, 257).vocab_size >= 257
+    assert Config.from_dict(yaml.safe_load(yaml.safe_dump(config.to_dict()))) == config
+
+
+@pytest.mark.parametrize(
+    ("size", "steps", "rank", "lr", "gap", "clip"),
+    [
+        ("60m", 10_000, 128, 0.01, 200, None),
+        ("130m", 20_000, 256, 0.01, 200, None),
+        ("350m", 60_000, 256, 0.01, 200, None),
+        ("1b", 100_000, 512, 0.01, 200, None),
+        ("7b", 150_000, 1024, 0.005, 500, 1.0),
+    ],
+)
+def test_c4_experiments_have_the_papers_settings(size, steps, rank, lr, gap, clip):
+    config = load_config([f"experiment=c4_{size}", "optim=galore_paper"])
+    optim, train = config.optim, config.train
+    assert (train.steps, optim.rank, optim.lr, optim.update_proj_gap, train.clip) == (
+        steps,
+        rank,
+        lr,
+        gap,
+        clip,
+    )
+    assert (optim.scale, optim.schedule, optim.warmup, optim.final_lr_ratio) == (0.25, "cosine", 0.1, 0.1)
+    assert {train.sequences(ranks) * train.seq_len for ranks in (1, 2, 8)} == {512 * 256}
+
+
+@pytest.mark.parametrize("experiment", ["bench_1b", "bench_7b", "7b_24gb"])
+def test_benchmarks_are_offline_and_take_32768_tokens_a_step(experiment):
+    config = load_config([f"experiment={experiment}"])
+    assert config.train.sequences(1) * config.train.seq_len == 32_768
+    assert (config.data.path, config.logger.backend, config.model.dtype) == ("random:32000", "none", "bf16")
+
+
+def test_an_experiments_rank_does_not_turn_adamw_into_galore():
+    optim = load_config(["experiment=c4_60m", "optim=adamw"]).optim
+    assert (optim.rank_for(512), optim.projected, optim.scale) == (None, False, 0.08)
+
+
+@pytest.mark.parametrize(("gradient", "share"), [("full", 1.0), ("projected", 0.25)])
+def test_the_residual_works_with_either_gradient(gradient, share):
+    assert load_config(["optim.residual=true", f"optim.gradient={gradient}"]).optim.stripe_share == share
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optim.lrr=1", "unknown key optim.lrr; did you mean optim.lr?"),
+        ("steps=1", "did you mean train.steps?"),
+        ("+train.stepz=1", "unknown key train.stepz"),
+        ("optim=sgd", "optim=sgd does not exist; choose from adamw, galore"),
+        ("precision=fp16", "choose from bf16, fp32, fp8"),
+        ("train.steps=-1", "train.steps must be a whole number of at least 1"),
+        ("train.steps=true", "train.steps must be"),
+        ("train.cuda_graph=maybe", "train.cuda_graph must be true or false or auto"),
+        ("optim.lr=nan", "optim.lr must be"),
+        ("optim.betas=[0.9]", "optim.betas must be a list of 2"),
+        ("model.num_attention_heads=5", "model.num_attention_heads=5 does not divide"),
+        ("model.num_key_value_heads=3", "model.num_key_value_heads=3 does not divide"),
+        ("optim.refresh=svd", "needs optim.gradient=full"),
+        ("precision=fp32 model.dtype=bf16", "needs model.dtype=fp32"),
+        ("experiment=quality_60m", "give it as data.path=VALUE"),
+        ("optim.lr=1,2", "add -m"),
+        ("text.txt", "data.path='my text.txt'"),
+        ("run_dir=${nothing}", "run_dir"),
+    ],
+)
+def test_a_mistake_gets_one_line(overrides, message):
+    with pytest.raises(ValueError, match=re.escape(message)) as caught:
+        load_config(overrides.split())
+    assert "\n" not in str(caught.value)
+
+
+@given(st.text("aé中 ,=:[]{}()*?\\/'\"#-.019", min_size=1).filter(lambda text: text[0] not in "'\""))
+def test_any_path_arrives_as_typed(path):
+    assert load_config([f"data.path={path}"]).data.path == path
+
+
+def test_text_may_be_quoted_null_or_interpolated():
+    config = load_config(["data.path='a b'", "data.text_column=7", "data.name=null", "run_dir=runs/${seed}"])
+    assert (config.data.path, config.data.text_column, config.data.name) == ("a b", "7", None)
+    assert config.run_dir == "runs/0"
+
+
+def test_a_folder_of_ones_own_adds_choices(tmp_path):
+    folder = tmp_path / "my configs"
+    (folder / "model").mkdir(parents=True)
+    shutil.copy(CONFIG_DIR / "model" / "llama_60m.yaml", folder / "model" / "mine.yaml")
+    (folder / "model" / "misspelt.yaml").write_text("hiden_size: 64")
+    (folder / "model" / "broken.yaml").write_text("hidden_size: [")
+    assert load_config(["model=mine"], folder).model.hidden_size == 512
+    with pytest.raises(ValueError, match=r"did you mean model\.hidden_size"):
+        load_config(["model=misspelt"], folder)
+    with pytest.raises(ValueError, match=r"broken\.yaml"):
+        load_config(["model=broken"], folder)
+
+
+def test_the_docs_list_every_key():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert [key for key in schema.key_types(Config) if f"`{key}`" not in page] == []

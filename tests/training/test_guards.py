@@ -1,0 +1,116 @@
+import json
+import math
+
+import pytest
+import torch
+
+from galore_fp8.training import loop
+from galore_fp8.training.build import build
+from galore_fp8.training.config import GuardConfig
+from galore_fp8.training.errors import TrainingError
+from galore_fp8.training.guards import Guard
+from galore_fp8.training.metrics import read_metrics
+from galore_fp8.training.step import Stepper
+from tests.support.runs import small_config
+
+EAGER = "train.cuda_graph=false"  # A graph would not replay the hooks that spoil a step.
+
+
+def spoil_layer(run, when):
+    def hook(module, inputs, outputs):
+        return tuple(output * math.nan for output in outputs) if when(run) else None
+
+    run.model.model.layers[1].register_forward_hook(hook)
+
+
+def train_spoilt(monkeypatch, config, spoil):
+    def build_spoilt(*arguments):
+        run = build(*arguments)
+        spoil(run)
+        return run
+
+    monkeypatch.setattr(loop, "build", build_spoilt)
+    return loop.train(config)
+
+
+def coming_step(run):
+    return run.optimizer.state.get(run.model.lm_head.weight, {}).get("step", 0) + 1
+
+
+def everything(run):
+    tensors = run.model.state_dict() | run.optimizer.export_state(run.model)[0]
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("gradient", ["projected", "full"])
+def test_a_non_finite_step_changes_nothing_even_at_a_refresh(gradient, tmp_path):
+    run = build(small_config(tmp_path, EAGER, f"optim.gradient={gradient}"))
+    stepper = Stepper(run)
+    spoil_layer(run, lambda run: coming_step(run) == 3)
+    stepper(1), stepper(2)
+    before = everything(run)
+    assert run.optimizer.refresh_due and not stepper(3).read()["applied"]
+    torch.testing.assert_close(everything(run), before, rtol=0, atol=0)
+    assert stepper(4).read()["applied"]
+
+
+def test_skipped_steps_are_counted_across_a_resume(tmp_path, monkeypatch):
+    def spoil(run):
+        spoil_layer(run, lambda run: coming_step(run) in (2, 3, 5, 10))
+
+    train_spoilt(monkeypatch, small_config(tmp_path, EAGER, "guard.max_non_finite=3"), spoil)
+    train_spoilt(monkeypatch, small_config(tmp_path, EAGER, "train.steps=11"), spoil)
+    rows = read_metrics(tmp_path / "run")
+    assert [row["step"] for row in rows if row["loss"] is None] == [2, 3, 5, 10]
+    assert rows[-1]["skipped_steps"] == 4 and math.isfinite(rows[-1]["val_loss"])
+
+
+def bad_output(run):
+    spoil_layer(run, lambda run: coming_step(run) > 2)
+
+
+def bad_weight(run):
+    run.model.model.layers[1].mlp.up_proj.weight.data[0, 0] = math.inf
+
+
+def bad_gradient(run):
+    run.model.model.layers[0].input_layernorm.weight.register_hook(lambda grad: grad * math.nan)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "limit", "message"),
+    [
+        (bad_output, 3, "up to step 5; .* the output of model.layers.1"),
+        (bad_output, 1, "up to step 3; .* the output of model.layers.1"),
+        (bad_weight, 3, "up to step 3; .* the weight model.layers.1.mlp.up_proj"),
+        (bad_gradient, 3, "up to step 3; .* the gradient of model.layers.0.input_layernorm"),
+    ],
+)
+def test_several_in_a_row_stop_the_run_and_name_the_place(spoil, limit, message, tmp_path, monkeypatch):
+    with pytest.raises(TrainingError, match=message):
+        train_spoilt(monkeypatch, small_config(tmp_path, EAGER, f"guard.max_non_finite={limit}"), spoil)
+    assert not (tmp_path / "run" / "result.json").exists()
+
+
+def admitted(guard, losses):
+    return [bool(guard.admit(torch.tensor(loss), torch.tensor(1.0))) for loss in losses]
+
+
+def new_guard(spike_factor):
+    return Guard(GuardConfig(spike_factor=spike_factor), torch.device("cpu"))
+
+
+def test_spikes_are_skipped_only_on_request_and_not_for_ever():
+    losses = [2.0] * 25 + [9.0, math.nan, 2.0] + [4.0] * 20
+    assert admitted(new_guard(None), losses) == [not math.isnan(loss) for loss in losses]
+    verdicts = admitted(new_guard(1.5), losses)
+    assert verdicts[:29] == [True] * 25 + [False, False, True, False]
+    assert verdicts[-1]
+
+
+def test_a_restored_guard_knows_the_usual_loss():
+    guard, restored = new_guard(1.5), new_guard(1.5)
+    admitted(guard, [2.0] * 25)
+    restored.load_state_dict(json.loads(json.dumps(guard.state_dict())))
+    assert admitted(restored, [9.0]) == [False]
+    assert admitted(new_guard(1.5), [9.0]) == [True]

@@ -1,0 +1,182 @@
+import gzip
+import json
+import math
+import re
+import shutil
+
+import pytest
+import torch
+
+from galore_fp8.cli.config import load_config
+from galore_fp8.training import loop
+from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.errors import TrainingError
+from galore_fp8.training.folder import claim, read_run
+from galore_fp8.training.loop import train
+from galore_fp8.training.metrics import read_metrics
+from tests.support.runs import small_config, write_words
+
+TIMED = ("tokens_per_s", "elapsed_s", "mfu", "peak_memory_gib")
+
+
+def untimed(folder):
+    return [{key: value for key, value in row.items() if key not in TIMED} for row in read_metrics(folder)]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+@pytest.fixture
+def finished(tmp_path):
+    train(small_config(tmp_path))
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def deterministic():
+    yield ["deterministic=true"] if torch.cuda.is_available() else []
+    if torch.cuda.is_available():
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_run_logs_its_steps_and_keeps_what_export_needs(tmp_path):
+    config = small_config(tmp_path, "train.steps=7", "train.log_every=2", "train.eval_every=3")
+    result, folder = train(config), tmp_path / "run"
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == [2, 3, 4, 6, 7]
+    assert [row["step"] for row in rows if "val_loss" in row] == [3, 6, 7]
+    assert [row["tokens"] for row in rows] == [row["step"] * 4 * 16 for row in rows]
+    assert rows[1]["tokens_per_s"] == pytest.approx(64 / (rows[1]["elapsed_s"] - rows[0]["elapsed_s"]))
+    assert rows[-1]["lr"] == pytest.approx(0.1 * config.optim.lr)
+    assert all((row["peak_memory_gib"] is None) != torch.cuda.is_available() for row in rows)
+    assert result == rows[-1] == json.loads((folder / "result.json").read_text())
+    assert read_run(folder).config == config
+    assert (folder / "tokenizer" / "tokenizer.json").exists()
+    assert find_checkpoint(folder).step == 7
+
+
+@pytest.mark.parametrize("preset", ["galore_projected", "galore_full"])
+def test_a_resumed_run_is_the_same_and_logs_each_step_once(preset, tmp_path, deterministic):
+    lean = ("precision=fp8", "model.dtype=bf16", "optim.moments=8bit", "train.grad_accum=2")
+    config = small_config(
+        tmp_path, f"optim={preset}", *lean, *deterministic, "checkpoint.every=3", "checkpoint.keep=3"
+    )
+    folder = tmp_path / "run"
+    train(config)
+    rows, weights = untimed(folder), {name: w.clone() for name, w in find_checkpoint(folder).weights.items()}
+    wandb_id = read_run(folder).wandb_id
+
+    while (newest := find_checkpoint(folder)).step > 3:
+        shutil.rmtree(newest.path)
+    with (folder / "metrics.jsonl").open("a") as stream:
+        stream.write('{"step": 9, "lo')
+    train(config)
+    assert untimed(folder) == rows
+    assert read_run(folder).wandb_id == wandb_id
+    torch.testing.assert_close(dict(find_checkpoint(folder).weights), weights, rtol=0, atol=0)
+
+
+def test_a_complete_run_is_left_as_it_is(finished, tmp_path, caplog):
+    before = contents(finished)
+    assert train(small_config(tmp_path, "optim.lr=0.5"))["step"] == 8
+    assert "not trained with these settings: optim.lr was 0.01, is 0.5" in caplog.text
+    assert contents(finished) == before
+
+
+def test_more_steps_go_on_with_a_warning_about_the_rate(finished, tmp_path, caplog):
+    train(small_config(tmp_path, "train.steps=12"))
+    assert [row["step"] for row in read_metrics(finished)] == list(range(1, 13))
+    assert "move the learning rate of step 9" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("model.hidden_size=64", "different model (model.hidden_size was 32, is 64"),
+        ("data.tokenizer=bpe:270", "different tokenizer (data.tokenizer was None, is bpe:270"),
+        ("seed=0", "words.txt has changed"),
+        ("train.steps=4", "is at step 8, past train.steps=4"),
+        ("optim.rank=8", "rank"),
+    ],
+)
+def test_a_different_run_is_refused_and_nothing_is_lost(change, message, finished, tmp_path):
+    before = contents(finished)
+    if "has changed" in message:
+        write_words(tmp_path / "words.txt", seed=1)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        train(small_config(tmp_path, "train.steps=9", change))
+    assert contents(finished) == before
+
+
+def test_a_folder_in_use_or_of_other_files_is_refused(tmp_path):
+    with claim(tmp_path / "run"), pytest.raises(ValueError, match="another run is using"):
+        train(small_config(tmp_path))
+    (tmp_path / "run" / "config.yaml").write_text("mine")
+    with pytest.raises(ValueError, match=r"config\.yaml would be overwritten"):
+        train(small_config(tmp_path))
+
+
+def test_without_run_dir_a_command_resumes_its_run_or_starts_another(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = small_config(tmp_path, "run_dir=null", "train.steps=2")
+    train(config)
+    (first,) = (tmp_path / "runs").iterdir()
+    (first / "result.json").unlink()
+    train(config)
+    assert list((tmp_path / "runs").iterdir()) == [first]
+    train(config)
+    assert (tmp_path / "runs" / f"{first.name}-2" / "result.json").exists()
+
+
+def test_a_failed_preflight_stops_the_run_before_its_first_step(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise TrainingError("quantize is off")
+
+    monkeypatch.setattr(loop, "preflight", fail)
+    with pytest.raises(TrainingError, match="quantize is off"):
+        train(small_config(tmp_path, "train.preflight=true"))
+    assert read_metrics(tmp_path / "run") == []
+
+
+def test_running_out_of_memory_names_the_keys_not_yet_in_use(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(loop, "build", fail)
+    with pytest.raises(TrainingError, match=r"micro_batch_size.*activation_checkpointing=true") as caught:
+        train(small_config(tmp_path, "optim.moments=8bit"))
+    assert "optim.moments" not in str(caught.value)
+
+
+@pytest.mark.parametrize("gradient", ["projected", "full"])
+def test_diagnostics_are_shares_and_change_nothing(gradient, tmp_path, deterministic):
+    settings = ("precision=fp8", f"optim.gradient={gradient}", "train.log_every=4", *deterministic)
+    plain = train(small_config(tmp_path / "plain", *settings))
+    watched = train(small_config(tmp_path / "watched", *settings, "train.diagnostics=true"))
+    assert 0 < watched["energy_kept"] < 1 and 0 <= watched["fp8_underflow"] < 0.1
+    assert watched["val_loss"] == plain["val_loss"] and "energy_kept" not in plain
+
+
+def test_the_c4_experiment_streams_files_of_c4s_form(tmp_path):
+    text = write_words(tmp_path / "words.txt").read_text()
+    for split, start in (("train", 0), ("validation", 15_000)):
+        with gzip.open(tmp_path / f"c4-{split}.00000-of-00001.json.gz", "wt") as stream:
+            for at in range(start, start + 5000, 500):
+                page = {"text": text[at : at + 500], "timestamp": "2019-04-25T12:57:54Z", "url": f"/{at}"}
+                stream.write(json.dumps(page) + "\n")
+    shrunk = "model=tiny precision=fp32 logger=none optim.rank=8 train.steps=2 train.eval_sequences=2"
+    local = [
+        f"data.path={tmp_path}/c4-train.*",
+        f"data.validation_path={tmp_path}/c4-validation.*",
+        f"data.cache_dir={tmp_path}/cache",
+        f"run_dir={tmp_path}/run",
+    ]
+    small = [
+        "data.tokenizer=bytes",
+        "train.batch_size=4",
+        "train.micro_batch_size=2",
+        "train.preflight=false",
+    ]
+    result = train(load_config(["experiment=c4_60m", *shrunk.split(), *local, *small]))
+    assert result["tokens"] == 2 * 4 * 256 and result["val_loss"] < math.log(257)
