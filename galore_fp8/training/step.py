@@ -12,6 +12,7 @@ from torch import Tensor
 from galore_fp8 import ops
 from galore_fp8.ops.subspace import subspace_of
 from galore_fp8.training.build import Run, learning_rate
+from galore_fp8.training.config import Config
 from galore_fp8.training.guards import Guard
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,10 @@ class Stepper:
         train, device = run.config.train, run.world.device
         self.run = run
         self.guard = guard or Guard(run.config.guard, device)
-        self.uses_graph = _wants_graph(run)
+        capturable = device.type == "cuda" and run.parallel.allows_graphs
+        self.uses_graph = capturable and prefers_graph(run.config, run.model_config.hidden_size)
+        if train.cuda_graph is True and not self.uses_graph:
+            logger.warning("train.cuda_graph=true is ignored: it needs one GPU and parallel=ddp")
         # Inputs and targets, each contiguous: [2, micro-batches, sequences, tokens].
         shape = (2, train.micro_batches(run.world.size), train.micro_batch_size, train.seq_len)
         self._tokens = torch.zeros(shape, dtype=torch.int64, device=device)
@@ -81,7 +85,8 @@ class Stepper:
         start = self._last_end or Moment(run.world.device)
         self._load(step)
         if self._needs_bases:
-            optimizer.initialize_bases(self.forward_backward, _first_bases_passes(run))
+            passes = first_bases_passes(config, run.model_config.hidden_size)
+            optimizer.initialize_bases(self.forward_backward, passes)
             self._needs_bases = False
 
         values = self._find_gradients(diagnose)
@@ -165,21 +170,20 @@ class Stepper:
         return graph
 
 
-def _first_bases_passes(run: Run) -> int:
+def first_bases_passes(config: Config, width: int) -> int:
     """The fewest replays for which one's full gradients fit where the moments, or a cohort's, will be."""
-    optim, width = run.config.optim, run.model_config.hidden_size
+    optim = config.optim
     moments = 1 if optim.moments == "8bit" or optim.rule == "orthogonal" else 2
     return max(2, min(optim.cohorts, math.ceil(width / (moments * (optim.rank_for(width) or width)))))
 
 
-def _wants_graph(run: Run) -> bool:
-    train = run.config.train
-    possible = run.world.device.type == "cuda" and run.parallel.allows_graphs
+def prefers_graph(config: Config, width: int) -> bool:
+    """Whether forward and backward are a CUDA graph when they run on one GPU."""
+    train = config.train
+    if config.parallel.strategy == "fsdp":
+        return False
     if train.cuda_graph != "auto":
-        if train.cuda_graph and not possible:
-            logger.warning("train.cuda_graph=true is ignored: it needs one GPU and parallel=ddp")
-        return train.cuda_graph and possible
+        return train.cuda_graph
     # A graph keeps its activations' memory to itself, so a step outside it needs as much again.
-    saves_memory = train.memory_limit_gib is not None or run.config.model.activation_checkpointing
-    work = train.micro_batch_size * train.seq_len * run.model_config.hidden_size**2
-    return possible and not saves_memory and work <= _LAUNCH_BOUND
+    saves_memory = train.memory_limit_gib is not None or config.model.activation_checkpointing
+    return not saves_memory and train.micro_batch_size * train.seq_len * width**2 <= _LAUNCH_BOUND
