@@ -100,9 +100,33 @@ def _sink(q: Quantized | None) -> tuple[Tensor, Tensor, int, int, int, int] | No
 
 
 @triton.jit
-def infinity_to_nan(tile):
-    """E4M3 has no Inf, and the cast would saturate it. A NaN survives the cast and stays out of `max`."""
-    return tile * 0.0 + tile
+def tile_rows(ROWS: tl.constexpr):
+    """The matrix row of each row of a tile.
+
+    Triton deals a tile's rows out to threads in turn. In a square tile this order gives each thread eight
+    adjacent rows instead, so that the transposed form moves in words rather than in bytes.
+    """
+    index = tl.arange(0, ROWS)
+    return index % 16 * 8 + index // 16 if ROWS == 128 else index
+
+
+@triton.jit
+def tile_columns(block):
+    """The columns of a block, eight to a thread. Left alone, Triton gives 16, and twice the column scales."""
+    return tl.max_contiguous(block * 128 + tl.arange(0, 128), 8)
+
+
+@triton.jit
+def transposed(tile):
+    """The transpose of a square tile whose rows are in the order of `tile_rows`."""
+    return tl.reshape(tl.permute(tl.reshape(tile, (8, 16, 128)), (2, 1, 0)), (128, 128))
+
+
+@triton.jit
+def reciprocal(x):
+    """Of a positive normal x, to 2⁻²²: two instructions, where `1 / x` takes seven."""
+    root = tl.rsqrt(x)
+    return root * root
 
 
 @triton.jit
@@ -113,44 +137,60 @@ def block_scale(amax, POWER_OF_TWO: tl.constexpr):
     scale = tl.fma(tl.fma(scale, -E4M3_MAX, amax), 1 / E4M3_MAX, scale)
     if POWER_OF_TWO:
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    inverse = 1.0 / scale
+    inverse = reciprocal(scale)
     return scale, tl.fma(tl.fma(-scale, inverse, 1.0), inverse, inverse)
 
 
 @triton.jit
-def store_values(values, sink, batch, row, block, limit):
-    """Write E4M3 `values` [R, 128] to rows `row` and block column `block`. Rows hold whole blocks."""
+def store_values(values, sink, batch, row, column, limit):
+    """Write E4M3 `values` [R, 128]. A sink's rows hold whole blocks, so only `row` has a limit."""
     data, _, height, stride, _, _ = sink
-    offset = (row.to(tl.int64) + batch * height)[:, None] * stride + (block * 128 + tl.arange(0, 128))[
-        None, :
-    ]
-    tl.store(data + offset, values, mask=(row < limit)[:, None])
+    start = data + (row.to(tl.int64) + batch * height) * stride
+    tl.store(start[:, None] + column[None, :], values, mask=(row < limit)[:, None])
+
+
+@triton.jit
+def store_scales(scale, sink, batch, row, block, limit):
+    _, scales, _, _, stride, batch_stride = sink
+    tl.store(scales + batch * batch_stride + block * stride + row, scale, mask=row < limit)
 
 
 @triton.jit
 def store_rows(tile, sink, batch, row, block, limit, POWER_OF_TWO: tl.constexpr):
     """Quantize `tile` [R, 128] with one scale a row."""
     scale, inverse = block_scale(tl.max(tl.abs(tile), 1), POWER_OF_TWO)
-    values = (tile * inverse[:, None]).to(tl.float8e4nv)
-    store_values(values, sink, batch, row, block, limit)
-    _, scales, _, _, stride, batch_stride = sink
-    tl.store(scales + batch * batch_stride + block * stride + row, scale, mask=row < limit)
+    store_values((tile * inverse[:, None]).to(tl.float8e4nv), sink, batch, row, tile_columns(block), limit)
+    store_scales(scale, sink, batch, row, block, limit)
+
+
+@triton.jit
+def store_columns(tile, sink, batch, row_block, column_block, POWER_OF_TWO: tl.constexpr):
+    """Quantize `tile` [128, 128] with one scale a column, and write its transpose."""
+    scale, inverse = block_scale(tl.max(tl.abs(tile), 0), POWER_OF_TWO)
+    values, column = (
+        transposed((tile * inverse[None, :]).to(tl.float8e4nv)),
+        column_block * 128 + tl.arange(0, 128),
+    )
+    store_values(values, sink, batch, column, tile_columns(row_block), sink[2])
+    store_scales(scale, sink, batch, column, row_block, sink[2])
 
 
 @triton.jit
 def emit(tile, row_block, column_block, plain, rows, columns):
-    """Write an fp32 tile [R, 128], zero outside the matrix, to each sink. `columns` needs R = 128."""
-    row = row_block * tile.shape[0] + tl.arange(0, tile.shape[0])
-    column = column_block * 128 + tl.arange(0, 128)
+    """Write an fp32 tile [R, 128], zero outside the matrix, to each sink. `columns` needs R = 128.
+
+    An Inf makes its blocks' scales NaN, so it shows in every product that reads it.
+    """
+    row = row_block * tile.shape[0] + tile_rows(tile.shape[0])
     if plain is not None:
         target, stride, height, width = plain
+        column = tile_columns(column_block)
         inside = (row < height)[:, None] & (column < width)[None, :]
         tl.store(target + row.to(tl.int64)[:, None] * stride + column[None, :], tile, mask=inside)
-    tile = infinity_to_nan(tile)
     if rows is not None:
         store_rows(tile, rows, 0, row, column_block, rows[2], False)
     if columns is not None:
-        store_rows(tl.trans(tile), columns, 0, column, row_block, columns[2], False)
+        store_columns(tile, columns, 0, row_block, column_block, False)
 
 
 @triton.jit

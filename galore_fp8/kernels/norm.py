@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import multiprocessors
-from galore_fp8.kernels.forms import Form, Forms, block_scale, infinity_to_nan, load_tile
+from galore_fp8.kernels.forms import Form, Forms, block_scale, load_tile
 from galore_fp8.kernels.language import ceil_div, next_power_of_2, tl, triton
 from galore_fp8.kernels.quantize import forms_of
 from galore_fp8.kernels.quantized import BLOCK
@@ -94,7 +94,7 @@ def _store_whole_rows(tile, row, height, width, plain, rows):
     if rows is not None:
         data, scales, _, stride, scale_stride, _ = rows
         BLOCKS: tl.constexpr = tile.shape[1] // 128
-        blocks = tl.reshape(infinity_to_nan(tile), (tile.shape[0], BLOCKS, 128))
+        blocks = tl.reshape(tile, (tile.shape[0], BLOCKS, 128))
         scale, inverse = block_scale(tl.max(tl.abs(blocks), 2), False)
         values = tl.reshape((blocks * inverse[:, :, None]).to(tl.float8e4nv), tile.shape)
         inside = (row < height)[:, None] & (column < stride)[None, :]

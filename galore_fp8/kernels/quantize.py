@@ -1,4 +1,4 @@
-"""Blockwise quantization to E4M3: scale = amax / 448, data = x / scale, by rows and transposed in one pass."""
+"""Quantization to E4M3, by rows and transposed in one pass: scale = amax / 448, data = x / scale."""
 
 from __future__ import annotations
 
@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import opaque
-from galore_fp8.kernels.forms import Form, Forms, block_scale, infinity_to_nan, store_rows, store_values
+from galore_fp8.kernels.forms import (
+    Form,
+    Forms,
+    block_scale,
+    store_columns,
+    store_rows,
+    store_values,
+    tile_columns,
+    tile_rows,
+    transposed,
+)
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Quantized
 
@@ -40,7 +50,7 @@ def forms_of(x: Tensor, wanted: Form, block: tuple[int, int] = ROW_BLOCK) -> For
 
 
 def quantize_into(x: Tensor, out: Forms, *, power_of_two: bool = False) -> None:
-    """Fill the FP8 forms of `out`. They may exceed `x` up to whole blocks, and are zero there."""
+    """Fill the FP8 forms of `out`. Square blocks may reach past the edges of `x`, and are zero there."""
     target = out.rows or out.columns
     if target is None or x.numel() == 0:
         return
@@ -117,28 +127,38 @@ def quantize_kernel(
         first, last = row_block * ROWS, height
     else:
         first, last = tl.load(spans + 2 * row_block), tl.load(spans + 2 * row_block + 1)
-    row = first + tl.arange(0, ROWS)
-    column = column_block * 128 + tl.arange(0, 128)
+    row = first + tile_rows(ROWS)
+    column = tile_columns(column_block)
     offset = row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
     inside = (row < last)[:, None] & (column < width)[None, :]
-    tile = infinity_to_nan(tl.load(x + batch * batch_stride + offset, mask=inside, other=0.0).to(tl.float32))
+    tile = tl.load(x + batch * batch_stride + offset, mask=inside, other=0.0).to(tl.float32)
+    # E4M3 has no Inf, and the cast would saturate it. As a NaN it survives the cast and stays out of `max`.
+    tile = tl.fma(tile, 0.0, tile)
 
     if SQUARE:
         scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 1), 0), POWER_OF_TWO)
         values = (tile * inverse).to(tl.float8e4nv)
         if rows is not None:
-            _store_square(values, scale, rows, batch, row_block, column_block)
+            store_values(values, rows, batch, row, column, rows[2])
+            _store_square_scale(scale, rows, batch, row_block, column_block)
         if columns is not None:
-            _store_square(tl.trans(values), scale, columns, batch, column_block, row_block)
+            store_values(
+                transposed(values),
+                columns,
+                batch,
+                column_block * 128 + tl.arange(0, 128),
+                tile_columns(row_block),
+                columns[2],
+            )
+            _store_square_scale(scale, columns, batch, column_block, row_block)
     else:
         if rows is not None:
             store_rows(tile, rows, batch, row, column_block, last, POWER_OF_TWO)
         if columns is not None:
-            store_rows(tl.trans(tile), columns, batch, column, row_block, columns[2], POWER_OF_TWO)
+            store_columns(tile, columns, batch, row_block, column_block, POWER_OF_TWO)
 
 
 @triton.jit
-def _store_square(values, scale, sink, batch, row_block, column_block):
-    _, scales, height, _, stride, batch_stride = sink
-    store_values(values, sink, batch, row_block * 128 + tl.arange(0, 128), column_block, height)
+def _store_square_scale(scale, sink, batch, row_block, column_block):
+    _, scales, _, _, stride, batch_stride = sink
     tl.store(scales + batch * batch_stride + row_block * stride + column_block, scale)

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import Tier, tier
-from galore_fp8.kernels.forms import Form, Forms, emit, load_tile
+from galore_fp8.kernels.forms import Form, Forms, emit, load_tile, tile_columns, tile_rows
 from galore_fp8.kernels.language import ceil_div, next_power_of_2, round_up, tl, triton
 from galore_fp8.kernels.quantized import BLOCK
 
 PAIRS_PER_PROGRAM = 1024
 # (rows of a tile, warps) in backward. A transposed form needs 128 rows.
 THIN_TILE = (16, 4)
-SQUARE_TILE = (BLOCK, 16)
+SQUARE_TILE = (BLOCK, 8)
 
 
 class Rotary(NamedTuple):
@@ -104,12 +104,15 @@ def rope_backward_kernel(
         source, width, own_block = grad_v, k_width, block - v_block
     elif block >= k_block:
         source, width, own_block = grad_k, k_width, block - k_block
-    row, column = row_block * ROWS + tl.arange(0, ROWS), own_block * 128 + tl.arange(0, 128)
+    row, column = row_block * ROWS + tile_rows(ROWS), tile_columns(own_block)
     tile = load_tile(source, width, row, column, height, width)
     if block < v_block:
+        RUN: tl.constexpr = min(HALF & -HALF, 8)  # this many columns stay adjacent in both of the next two
         partner = column // (2 * HALF) * (2 * HALF) + (column + HALF) % (2 * HALF)
+        partner = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)
+        lane = tl.max_contiguous(tl.multiple_of(column % HALF, RUN), RUN)
         other = load_tile(source, width, row, partner, height, width)
-        angle = (row % length * HALF)[:, None] + (column % HALF)[None, :]
+        angle = (row % length * HALF)[:, None] + lane[None, :]
         cos, sin = tl.load(cosines + angle).to(tl.float32), tl.load(sines + angle).to(tl.float32)
         tile = tile * cos + other * tl.where((column % (2 * HALF) < HALF)[None, :], sin, -sin)
     emit(tile, row_block, block, plain, rows, columns)

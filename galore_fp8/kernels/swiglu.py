@@ -6,13 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.kernels.forms import Form, Forms, Operand, emit, load_tile
+from galore_fp8.kernels.forms import (
+    Form,
+    Forms,
+    Operand,
+    emit,
+    load_tile,
+    reciprocal,
+    tile_columns,
+    tile_rows,
+)
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.quantized import BLOCK, Quantized, dequantize
 
 # (rows of a tile, warps). A transposed form needs 128 rows.
 THIN_TILE = (16, 4)
-SQUARE_TILE = (BLOCK, 16)
+SQUARE_TILE = (BLOCK, 8)
+SPLIT = False
 
 
 def swiglu(gate_up: Tensor, wanted: Form, keep_in_fp8: bool) -> tuple[Forms, Operand]:
@@ -42,9 +52,10 @@ def swiglu_backward(
     if grad.takes_kernel(grad_inner.device):
         values, scales = (gate_up.data, gate_up.scale) if isinstance(gate_up, Quantized) else (gate_up, None)
         rows, warps = SQUARE_TILE if grad.columns or inner.columns else THIN_TILE
-        swiglu_backward_kernel[(ceil_div(height, rows) * (width // BLOCK),)](
+        parts = (3 if inner_wanted else 2) if SPLIT else 1
+        swiglu_backward_kernel[(ceil_div(height, rows) * (width // BLOCK) * parts,)](
             grad_inner, values, scales, 0 if scales is None else scales.stride(1), *grad.sinks(), *inner.sinks(),
-            height, width, ROWS=rows, num_warps=warps,
+            height, width, ROWS=rows, PARTS=parts, num_warps=warps,
         )  # fmt: skip
     else:
         gate, up = (dequantize(gate_up) if isinstance(gate_up, Quantized) else gate_up.float()).chunk(2, 1)
@@ -58,8 +69,13 @@ def swiglu_backward(
 
 
 @triton.jit
+def _sigmoid(x):
+    return reciprocal(1 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
 def _load_half(values, scales, scale_stride, row, block, height, width):
-    tile = load_tile(values, 2 * width, row, block * 128 + tl.arange(0, 128), height, None)
+    tile = load_tile(values, 2 * width, row, tile_columns(block), height, None)
     if scales is not None:
         tile *= tl.load(scales + block * scale_stride + row, mask=row < height, other=0.0)[:, None]
     return tile
@@ -69,27 +85,43 @@ def _load_half(values, scales, scale_stride, row, block, height, width):
 def swiglu_kernel(gate_up, plain, rows, columns, kept, height, width, ROWS: tl.constexpr):
     blocks = width // 128
     row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    row = row_block * ROWS + tl.arange(0, ROWS)
+    row = row_block * ROWS + tile_rows(ROWS)
     gate = _load_half(gate_up, None, 0, row, block, height, width)
     up = _load_half(gate_up, None, 0, row, blocks + block, height, width)
     emit(gate, row_block, block, None, kept, None)
     emit(up, row_block, blocks + block, None, kept, None)
-    emit(gate * tl.sigmoid(gate) * up, row_block, block, plain, rows, columns)
+    emit(gate * _sigmoid(gate) * up, row_block, block, plain, rows, columns)
 
 
 @triton.jit
 def swiglu_backward_kernel(
     grad_inner, gate_up, scales, scale_stride, plain, rows, columns, inner_plain, inner_rows, inner_columns,
-    height, width, ROWS: tl.constexpr,
+    height, width, ROWS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     blocks = width // 128
-    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    row = row_block * ROWS + tl.arange(0, ROWS)
-    gate = _load_half(gate_up, scales, scale_stride, row, block, height, width)
-    up = _load_half(gate_up, scales, scale_stride, row, blocks + block, height, width)
-    grad = load_tile(grad_inner, width, row, block * 128 + tl.arange(0, 128), height, None)
-    sigmoid = tl.sigmoid(gate)
-    silu = gate * sigmoid
-    emit(grad * up * (sigmoid + silu * (1 - sigmoid)), row_block, block, plain, rows, columns)
-    emit(grad * silu, row_block, blocks + block, plain, rows, columns)
-    emit(silu * up, row_block, block, inner_plain, inner_rows, inner_columns)
+    tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    row_block, block = tile // blocks, tile % blocks
+    row = row_block * ROWS + tile_rows(ROWS)
+    if PARTS == 1:
+        gate = _load_half(gate_up, scales, scale_stride, row, block, height, width)
+        up = _load_half(gate_up, scales, scale_stride, row, blocks + block, height, width)
+        grad = load_tile(grad_inner, width, row, tile_columns(block), height, None)
+        sigmoid = _sigmoid(gate)
+        silu = gate * sigmoid
+        emit(silu * up, row_block, block, inner_plain, inner_rows, inner_columns)
+        emit(grad * silu, row_block, blocks + block, plain, rows, columns)
+        emit(grad * up * (sigmoid + silu * (1 - sigmoid)), row_block, block, plain, rows, columns)
+    elif part == 0:
+        gate = _load_half(gate_up, scales, scale_stride, row, block, height, width)
+        up = _load_half(gate_up, scales, scale_stride, row, blocks + block, height, width)
+        grad = load_tile(grad_inner, width, row, tile_columns(block), height, None)
+        sigmoid = _sigmoid(gate)
+        emit(grad * up * sigmoid * (1 + gate - gate * sigmoid), row_block, block, plain, rows, columns)
+    elif part == 1:
+        gate = _load_half(gate_up, scales, scale_stride, row, block, height, width)
+        grad = load_tile(grad_inner, width, row, tile_columns(block), height, None)
+        emit(grad * gate * _sigmoid(gate), row_block, blocks + block, plain, rows, columns)
+    else:
+        gate = _load_half(gate_up, scales, scale_stride, row, block, height, width)
+        up = _load_half(gate_up, scales, scale_stride, row, blocks + block, height, width)
+        emit(up * gate * _sigmoid(gate), row_block, block, inner_plain, inner_rows, inner_columns)

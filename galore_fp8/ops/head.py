@@ -14,8 +14,8 @@ from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.forms import Form
 from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
-from galore_fp8.ops.linear_group import add_product
 from galore_fp8.ops.precision import compute_dtype
+from galore_fp8.ops.products import add_product, product
 
 # A chunk is a quarter of the tokens, within limits: short ones starve the GEMMs, long ones cost memory.
 CHUNKS = 4
@@ -58,12 +58,12 @@ class _HeadLoss(torch.autograd.Function):
         for chunk, chunk_targets, chunk_losses in zip(
             normed.split(rows), targets.split(rows), losses.split(rows), strict=True
         ):
-            logits = chunk @ head.T
+            logits = product(chunk, head, dtype)
             cross_entropy_in_place(logits, chunk_targets, chunk_losses, trains)
             if grad_weight is not None:
                 add_product(grad_weight, logits.T, chunk.T)
             if trains:
-                torch.mm(logits, head, out=chunk)  # the chunk's gradient takes its place
+                product(logits, head.T, dtype, out=chunk)  # the chunk's gradient takes its place
         count = (targets != IGNORED).sum()
         ctx.save_for_backward(normed, grad_weight, count, hidden, inverse_rms, norm_weight)
         return losses.sum() / count

@@ -19,10 +19,9 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.forms import Form, Forms, Operand
-from galore_fp8.kernels.gemm import run_gemm
 from galore_fp8.kernels.quantize import forms_of
-from galore_fp8.kernels.quantized import Quantized
 from galore_fp8.ops.copies import stack_starts, stacked
+from galore_fp8.ops.products import add_product, product
 from galore_fp8.ops.subspace import subspace_of
 from galore_fp8.ops.underflow import underflow_watcher
 
@@ -85,7 +84,7 @@ class LinearGroup:
         _watch(x)
         later = Form.COLUMNS if self._trains else Form.NONE
         weights = stacked(self.weights, self.width, Form.ROWS, self._copy_dtype, later)
-        return _product(x.by_rows(), weights, self.dtype)
+        return product(x.by_rows(), weights, self.dtype)
 
     def keep(self, x: Forms, *, inputs: bool = True) -> Kept:
         """`inputs=False` leaves out Xᵀ, for a caller that recomputes it."""
@@ -98,7 +97,7 @@ class LinearGroup:
     def input_gradient(self, grad_output: Forms, dtype: torch.dtype | None = None) -> Tensor:
         _watch(grad_output)
         weights = stacked(self.weights, self.width, Form.COLUMNS, self._copy_dtype)
-        return _product(grad_output.by_rows(), weights, dtype or self.dtype)
+        return product(grad_output.by_rows(), weights, dtype or self.dtype)
 
     def weight_gradients(self, grad_output: Forms, kept: Kept, *, in_place: bool) -> list[Tensor | None]:
         """Add to each subspace's R. Returns the full gradients of the other weights, for autograd.
@@ -124,7 +123,7 @@ class LinearGroup:
             if total is None and in_place and weight.is_leaf:
                 total = weight.grad
             if total is None:
-                gradients[index] = _product(outputs, inputs, weight.dtype)
+                gradients[index] = product(outputs, inputs, weight.dtype)
             else:
                 add_product(total, outputs, inputs)
         return gradients
@@ -138,7 +137,7 @@ class LinearGroup:
         return wanted
 
     def _transposed_product(self, a: Operand, b: Operand) -> Operand:
-        return self.prepare(_product(a, b, self.dtype), Form.COLUMNS).by_columns()
+        return self.prepare(product(a, b, self.dtype), Form.COLUMNS).by_columns()
 
 
 def _targets_of(weights: Sequence[Tensor]) -> list[_Target]:
@@ -157,25 +156,3 @@ def _targets_of(weights: Sequence[Tensor]) -> list[_Target]:
 def _watch(x: Forms) -> None:
     if (watcher := underflow_watcher()) is not None:
         watcher.count(x)
-
-
-def _product(a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
-    """a @ b.T"""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return (a @ b.T).to(dtype)
-    assert isinstance(a, Quantized) and isinstance(b, Quantized)
-    out = torch.empty(a.shape[0], b.shape[0], dtype=dtype, device=a.data.device)
-    run_gemm("dense", a, b, out)
-    return out
-
-
-def add_product(total: Tensor, a: Operand, b: Operand) -> None:
-    """total += a @ b.T"""
-    if isinstance(a, Quantized) and isinstance(b, Quantized):
-        run_gemm("dense", a, b, total, accumulate=True)
-        return
-    assert isinstance(a, Tensor) and isinstance(b, Tensor)
-    if total.dtype == a.dtype:
-        total.addmm_(a, b.T)
-    else:
-        total.add_(a @ b.T)

@@ -12,7 +12,7 @@ from galore_fp8.kernels.dispatch import supports_fp8
 def compute_dtype(x: Tensor) -> torch.dtype:
     """Autocast's dtype where it is on, else that of `x`."""
     kind = x.device.type
-    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 

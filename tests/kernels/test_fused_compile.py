@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.forms import Form
+from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place
+from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
+from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for
+
+
+@pytest.mark.parametrize("architecture", [80, 90, *PORTABLE_ARCHITECTURES])
+def test_the_kernels_between_the_gemms_compile(architecture):
+    fp8 = architecture > 80
+    rows, both = (Form.ROWS, Form.ROWS | Form.COLUMNS) if fp8 else (Form.PLAIN, Form.PLAIN)
+    x = torch.empty(256, 1024, dtype=torch.bfloat16)
+    rotary = Rotary(*torch.empty(2, 256, 64, dtype=torch.float16))
+    with compile_for(architecture) as kernels:
+        _, inverse_rms, _ = add_rms_norm(x, x, x[0], 1e-5, rows, x.dtype)
+        rms_norm_backward(x, x, x, inverse_rms, x[0], rows)
+        _, kept = swiglu(x, rows, fp8)
+        swiglu_backward(x[:, :512].contiguous(), kept, both, both & ~Form.ROWS)
+        rope_in_place(x[:, :512], x[:, 512:], rotary)
+        rope_backward([x, x, x], rotary, both)
+        cross_entropy_in_place(x, torch.zeros(256, dtype=torch.long), inverse_rms, with_gradient=True)
+    assert len(kernels) == 7
