@@ -19,7 +19,7 @@ from galore_fp8.kernels.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.nn import LlamaConfig
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.folder import TOKENIZER, read_run, write_json
-from galore_fp8.training.pretrained import INDEX_FILE, WEIGHTS_FILE, write_model_config
+from galore_fp8.training.pretrained import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, write_model_config
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +82,7 @@ def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     files = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
     for index, file in enumerate(files if count > 1 else [WEIGHTS_FILE]):
         (folder / str(index)).rename(folder / file)
+        shutil.copymode(folder / CONFIG_FILE, folder / file)  # safetensors lets only the owner read
     if count > 1:
         weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})

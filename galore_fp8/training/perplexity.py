@@ -81,4 +81,5 @@ def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
         for batch in tqdm(rows.split(train.micro_batch_size), desc="Evaluating", unit="batch", delay=1):
             total += summed_loss(corpus.validation_at(batch).to(device))
     loss = total / len(rows)
-    return {"loss": loss.item(), "perplexity": loss.exp().item(), "tokens": len(rows) * train.seq_len}
+    sizes = {"tokens": len(rows) * train.seq_len, "seq_len": train.seq_len}
+    return {"loss": loss.item(), "perplexity": loss.exp().item(), **sizes}

@@ -85,6 +85,7 @@ def test_transformers_loads_the_same_model_and_tokenizer(run_dir, tmp_path, monk
     monkeypatch.setattr("galore_fp8.training.export.SHARD_BYTES", shard_bytes)
     model, tokenizer = export(run_dir, tmp_path / "out")
     assert (len(list(tmp_path.glob("out/*.safetensors"))) > 1) == (shard_bytes < 10**9)
+    assert len({path.stat().st_mode for path in tmp_path.glob("out/*")}) == 1
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     assert tokenizer.decode(tokens[0]) == TEXT
     assert (tokens[0].tolist() == list(TEXT.encode())) == (run_dir.name == "bytes")
