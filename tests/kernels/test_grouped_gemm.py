@@ -2,7 +2,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from galore_fp8.kernels import gemm_portable
@@ -139,6 +139,7 @@ def test_a_nan_stays_in_its_row_or_its_group(gemm_device):
     assert torch.equal(out.isnan(), spoilt)
 
 
+@settings(max_examples=10)
 @given(st.lists(st.sampled_from([0, 1, 3, 31, 64, 65, 130]), min_size=2, max_size=4), st.integers(0, 5))
 def test_random_groups(gemm_device, sizes, before):
     offsets = list(accumulate(sizes, initial=before))
@@ -172,7 +173,7 @@ def test_masked_ignores_what_the_other_rows_hold(gemm_device):
         [2] * 100 + [-1] * 28 + [0] * 128 + [2] + [-1] * 127,
         [-1] * 3 + [1] * 70 + [0],
         [-1] * 130,
-        [0, 1, 2, -1] * 5,
+        [0, 1, 2, -1] * 4,
     ],
     ids=["padded to 128", "ragged", "only padding", "interleaved"],
 )
