@@ -8,6 +8,8 @@ from galore_fp8.bench.training.profile import profile_step
 from galore_fp8.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
 from galore_fp8.training.build import build
 from galore_fp8.training.config import Config
+from galore_fp8.training.device import GIB
+from galore_fp8.training.estimate import estimate
 from galore_fp8.training.sizes import MATRICES_PER_LAYER
 from galore_fp8.training.step import Stepper
 
@@ -33,6 +35,7 @@ def measure(job: Job) -> Row:
     plain, refreshing = ([s["seconds"] for s in steps[1:] if s["refreshes"] == kind] for kind in (0, 1))
     row = speed(run.tokens_per_step, plain, refreshing, _cohorts(config) / config.optim.update_proj_gap)
     row |= memory(run.world.device)
+    row["estimated_gib"] = sum(estimate(config, run.model_config).values()) / GIB
     row |= {"loss": steps[-1]["loss"], "first_step_seconds": steps[0]["seconds"], "graph": stepper.uses_graph}
     if job.profile and plain and run.world.device.type == "cuda":
         number = len(steps) + 1

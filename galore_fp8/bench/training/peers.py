@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import importlib
-import importlib.util
 import itertools
 import sys
 import time
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from galore_fp8.bench.galore_peer import import_galore_torch
 from galore_fp8.bench.training.plan import Job
 from galore_fp8.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
 from galore_fp8.training.build import load_data, model_config, start_world
@@ -89,7 +89,7 @@ class _Trainer:
             "proj_type": "std",
         }
         others = [param for param in self.model.parameters() if not any(param is m for m in matrices)]
-        library = _galore_torch()
+        library = import_galore_torch()
         groups = [{"params": others}, {"params": matrices, **options}]
         self.optimizer = library.AdamW(groups, _LEARNING_RATE, no_deprecation_warning=True)
 
@@ -119,7 +119,7 @@ class _Trainer:
 
 def _llama(name: str, sizes: dict[str, Any], device: torch.device) -> Any:
     if name == "galore_torch":
-        _galore_torch()
+        import_galore_torch()
     if name == "liger":
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
     del sizes["rope_scaling"]  # It changes a table of angles, and no time.
@@ -152,13 +152,3 @@ def _compile(model: Any) -> Callable[[Any, Tensor, Tensor], Tensor]:
 
 def _head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), targets.flatten())
-
-
-def _galore_torch() -> Any:
-    """Its AdamW's module, without running the package's `__init__`, which needs bitsandbytes."""
-    if "galore_torch" not in sys.modules:
-        spec = importlib.util.find_spec("galore_torch")
-        if spec is None:
-            raise ModuleNotFoundError(name="galore_torch")
-        sys.modules["galore_torch"] = importlib.util.module_from_spec(spec)
-    return importlib.import_module("galore_torch.adamw")

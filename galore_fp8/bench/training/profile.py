@@ -1,5 +1,6 @@
 """Where the GPU's time goes in one step of ours, by family of kernels."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -35,7 +36,7 @@ class Kernel(NamedTuple):
 
 
 def profile_step(stepper: Stepper, step: int, step_seconds: float) -> dict[str, Any]:
-    """Run step number `step` under the profiler. That slows the host, so `step_seconds` comes from without."""
+    """Run step number `step` under the profiler. That slows the host, so `step_seconds` is timed apart."""
     run = stepper.run
     clip = run.optimizer.clip_grad_norm_
 
@@ -93,7 +94,7 @@ def _families(names: list[str]) -> list[str]:
     families[optimizer:] = ["optimizer"] * (len(names) - optimizer)
     # The head's GEMMs are those between the same two norms as a cross-entropy.
     norms = [index for index, family in enumerate(families) if family == "norm"]
-    for start, end in zip(norms, norms[1:], strict=False):
+    for start, end in itertools.pairwise(norms):
         if "cross-entropy" in families[start:end]:
             families[start:end] = ["head GEMMs" if f == "layer GEMMs" else f for f in families[start:end]]
     return families

@@ -1,0 +1,11 @@
+# The presets against a tuned AdamW and the published method. Give the text as data.path.
+grid:
+  experiment: quality_60m
+  seed: [0, 1, 2]
+variants:
+  adamw_bf16: {optim: adamw, precision: bf16}
+  full_fp8: {optim: galore_full, precision: fp8}
+  quality_fp8: {optim: galore_quality, precision: fp8}
+  projected_fp8: {optim: galore_projected, precision: fp8}
+  projected_bf16: {optim: galore_projected, precision: bf16}
+  paper_bf16: {optim: galore_paper, precision: bf16}
