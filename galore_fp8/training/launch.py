@@ -22,7 +22,9 @@ def main(argv: list[str]) -> None:
     if len(argv) < 2 or not argv[0].isdecimal() or int(argv[0]) < 1:
         sys.exit(f"error: expected a number of ranks (NPROC) of at least 1 and a script, got {argv}")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "120")  # Time to save. torch 2.11 always gives 30 s.
+    os.environ.setdefault(
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "120"
+    )  # Time to save. torch 2.11 always gives 30 s.
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.execv(sys.executable, [*accelerate_command(int(argv[0]), port), *argv[1:]])

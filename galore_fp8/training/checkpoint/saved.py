@@ -15,7 +15,7 @@ from galore_fp8.optim.shards import Shard
 from galore_fp8.training.checkpoint import manifest as manifests
 from galore_fp8.training.checkpoint.manifest import DamagedError, Manifest
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -110,7 +110,7 @@ def first_whole(folders: list[Path], verify: Callable[[Path], Manifest]) -> Chec
             problems.append(f"checkpoint {folder} is damaged: {error}")
             continue
         for problem in problems:
-            log.warning("%s; using %s instead", problem, folder.name)
+            logger.warning("%s; using %s instead", problem, folder.name)
         return Checkpoint(folder, manifest)
     if problems:
         raise DamagedError(f"{'; '.join(problems)}; no whole one is left")

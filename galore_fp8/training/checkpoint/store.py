@@ -5,8 +5,10 @@ disk. An old one is hidden again before it is deleted. So whatever is called ste
 """
 
 import json
+import logging
 import os
 import shutil
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from galore_fp8.training.checkpoint.manifest import Manifest, read_manifest, ver
 from galore_fp8.training.checkpoint.saved import Checkpoint, first_whole, folder_name, newest_first
 from galore_fp8.training.checkpoint.staging import Staging
 from galore_fp8.training.parallel import Parallel
+
+logger = logging.getLogger(__name__)
 
 _HIDDEN = ".partial-"
 
@@ -54,12 +58,14 @@ class Checkpoints:
         """Copy the state to the host and start writing it, with rank 0's `extra`. A step is saved once."""
         if step == self._last_step:
             return
+        start = time.perf_counter()
         self.wait()
         share = state.capture(self._parallel)
         self._staging.fill(share.tensors)
         extra = json.loads(json.dumps(extra))  # The loop goes on changing its own.
         fields = {"step": step, "extra": extra, "optimizer": share.optimizer, "split": share.split}
-        self._pending, self._last_step = self._writer.submit(self._write, fields), step
+        self._pending = self._writer.submit(self._write, fields, time.perf_counter() - start)
+        self._last_step = step
 
     def check(self) -> None:
         """Raise the OSError of a save that has failed in the background."""
@@ -92,8 +98,8 @@ class Checkpoints:
         for folder in self.directory.glob(f"{_HIDDEN}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _write(self, fields: Manifest) -> None:
-        world, name = self._world, folder_name(fields["step"])
+    def _write(self, fields: Manifest, stall: float) -> None:
+        world, name, start = self._world, folder_name(fields["step"]), time.perf_counter()
         partial = self.directory / f"{_HIDDEN}{name}"
 
         def write_share() -> dict[str, Any]:
@@ -113,6 +119,10 @@ class Checkpoints:
                 f"cannot save step {fields['step']} in {self.directory}: {error.strerror or error}. "
                 "Earlier checkpoints are whole, and the same command resumes from the last"
             ) from error
+        size, seconds = sum(facts["bytes"] for facts in files.values()), time.perf_counter() - start
+        logger.info(
+            "saved %s: %.2f GiB in %.1f s, after a pause of %.2f s", name, size / 2**30, seconds, stall
+        )
 
     def _commit(self, partial: Path, name: str, manifest: Manifest) -> None:
         for file in manifest["files"]:

@@ -19,7 +19,7 @@ from galore_fp8.nn import FP8Linear
 from galore_fp8.optim.shards import Shard, shard_of
 from galore_fp8.training.parallel.wire import Wire
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class _Weight:
@@ -59,7 +59,7 @@ class FP8Gather:
             if shard.whole[shard.dim] % (BLOCK * wire.ranks) == 0 and shard.whole[1 - shard.dim] % BLOCK == 0:
                 self._weights.append(_Weight(weight, local[weight], shard))
         if linears:
-            log.info(
+            logger.info(
                 "FSDP gathers %d of %d matrices as FP8: those whose shards are whole 128×128 blocks",
                 len(self._weights),
                 len(linears),

@@ -1,0 +1,119 @@
+"""A resumed run is the run that was never stopped; and under other ranks, nearly so."""
+
+import shutil
+
+import pytest
+import torch
+
+from galore_fp8.training.checkpoint import Checkpoints, find_checkpoint
+from galore_fp8.training.loop import train
+from galore_fp8.training.metrics import read_metrics
+from galore_fp8.training.step import Stepper
+from tests.support.ranks import run_ranks
+from tests.support.small_runs import (
+    DDP,
+    FSDP,
+    assert_identical,
+    decoded_state,
+    losses,
+    saved_state,
+    small_config,
+    small_run,
+)
+
+# Everything that draws random numbers or keeps state of its own.
+STOCHASTIC = {
+    "precision": "bf16", "model.dtype": "bf16", "optim.moments": "8bit", "optim.carry_moments": True,
+    "optim.schedule": "cosine", "guard.spike_factor": 2.0,
+}  # fmt: skip
+EXACT = {
+    (0, "fp8"): STOCHASTIC | {"precision": "fp8"},
+    (0, "stripes"): {"optim.rule": "orthogonal", "optim.residual": True, "model.tie_word_embeddings": True},
+    (0, "residual"): STOCHASTIC | {"optim.gradient": "full", "optim.residual": True},
+    (2, "ddp"): STOCHASTIC | DDP,
+    (2, "fsdp"): STOCHASTIC | FSDP,
+    (2, "fsdp adamw"): STOCHASTIC | FSDP | {"optim.method": "adamw"},
+}
+
+
+def train_and_resume(home, size):
+    """The second run starts from the first's checkpoint of step 4, and refreshes at once."""
+    for name, settings in ((name, settings) for (ranks, name), settings in EXACT.items() if ranks == size):
+        settings = settings | {"train.steps": 8, "checkpoint.every": 4, "train.micro_batch_size": 4}
+        whole, resumed = home / name / "whole", home / name / "resumed"
+        train(small_config(settings | {"run_dir": str(whole)}))
+        if not size or torch.distributed.get_rank() == 0:
+            shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("step_00000008", "result.json"))
+        train(small_config(settings | {"run_dir": str(resumed)}))
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    home = tmp_path_factory.mktemp("exact")
+    for size in (0, 2):
+        run_ranks(size, train_and_resume, home, size)
+    return home
+
+
+@pytest.mark.parametrize("name", [name for _, name in EXACT])
+def test_resuming_is_bit_exact(exact, name):
+    whole, resumed = exact / name / "whole", exact / name / "resumed"
+    assert_identical(saved_state(resumed), saved_state(whole))
+    fields = ("step", "loss", "lr", "grad_norm", "val_loss", "tokens")
+    rows = [[[row.get(field) for field in fields] for row in read_metrics(run)] for run in (whole, resumed)]
+    assert rows[0] == rows[1] and len(rows[0]) == 8
+    assert read_metrics(resumed)[:4] == read_metrics(whole)[:4]  # Timings too: those steps were not redone.
+    assert find_checkpoint(resumed).extra["guard"] == find_checkpoint(whole).extra["guard"]
+
+
+# Each loads what the one before it saved, and takes two more steps.
+JOURNEY = [(2, FSDP), (2, DDP), (4, FSDP), (2, FSDP), (0, FSDP), (0, DDP), (0, FSDP)]
+STORAGES = ("fp32", "8bit")
+
+
+def travel(home, legs):
+    results = []
+    for leg in legs:
+        results.append({})
+        for storage in STORAGES:
+            run = small_run(JOURNEY[leg][1] | {"optim.moments": storage})
+            store = Checkpoints(home / storage, run.parallel)
+            if saved := store.latest():
+                store.restore(saved)
+            loaded = decoded_state(run)
+            taken = losses(Stepper(run), [2 * leg + 1, 2 * leg + 2])
+            store.save(2 * leg + 2, {})
+            store.wait()
+            results[-1][storage] = {"loaded": loaded, "losses": taken, "saved": decoded_state(run)}
+    return results
+
+
+def stay():
+    return losses(Stepper(small_run({})), range(1, 2 * len(JOURNEY) + 1))
+
+
+@pytest.fixture(scope="module")
+def journey(tmp_path_factory):
+    home = tmp_path_factory.mktemp("journey")
+    stages = [[0, 1], [2], [3], [4, 5, 6]]
+    return [leg for legs in stages for leg in run_ranks(JOURNEY[legs[0]][0], travel, home, legs)[0]]
+
+
+@pytest.mark.parametrize("leg", range(1, len(JOURNEY)))
+def test_a_checkpoint_loads_under_other_ranks_and_strategies(journey, leg):
+    assert_identical(journey[leg]["fp32"]["loaded"], journey[leg - 1]["fp32"]["saved"])
+
+
+@pytest.mark.parametrize("leg", range(1, len(JOURNEY)))
+def test_8_bit_moments_cross_shardings_within_their_rounding(journey, leg):
+    loaded, saved = journey[leg]["8bit"]["loaded"], journey[leg - 1]["8bit"]["saved"]
+    assert loaded.keys() == saved.keys()
+    # v has at least 3 bits of mantissa. Only a change of the shards' bounds rounds at all.
+    for key, tensor in saved.items():
+        limit = 2**-4 if "/exp_avg" in key and leg < 5 else 0
+        assert (loaded[key] - tensor).norm() <= limit * tensor.norm(), key
+
+
+def test_a_run_that_changes_ranks_all_the_time_has_the_losses_of_one_that_stays(journey):
+    moved = [loss for leg in journey for loss in leg["fp32"]["losses"]]
+    assert moved == pytest.approx(run_ranks(0, stay)[0], abs=1e-4)
