@@ -93,6 +93,9 @@ def first_non_finite(run: Run, replay: Callable[[], None]) -> str:
     for name, gradient in reversed(list(run.optimizer.named_gradients(run.owned))):
         checks[f"the gradient of {name}"] = _is_finite(gradient)
     run.optimizer.zero_grad(set_to_none=False)
+    # Only one rank may have seen where it began. The others got it with the gradients.
+    for theirs in run.world.steps.gather(checks):
+        checks = {name: finite and theirs.get(name, True) for name, finite in checks.items()}
     return next((name for name, finite in checks.items() if not finite), "the gradient norm, which overflows")
 
 
