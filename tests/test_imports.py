@@ -6,7 +6,7 @@ import sys
 import pytest
 
 LIBRARY = """
-import galore_fp8, galore_fp8.compat, galore_fp8.data, galore_fp8.kernels
+import galore_fp8, galore_fp8.compat.deep_gemm, galore_fp8.data, galore_fp8.kernels
 from galore_fp8 import *
 """
 HELP = """
