@@ -19,9 +19,9 @@ class Result:
     """The finished runs that differ only in their seed. The curve has the steps that all of them measured.
 
     Attributes:
-        tokens, seconds: [points], the latter a mean over the runs.
+        tokens, seconds: [points], the latter a mean over the runs that had their device to themselves.
         losses: [runs, points].
-        shared: Other trials used the device at the same time, so the speed is not the setting's own.
+        shared: No run had, so the speed is not the setting's own.
     """
 
     name: str
@@ -105,9 +105,16 @@ def _result(runs: list[RunFolder], metric: str) -> Result:
     )
     peaks = [peak for run in runs for row in run.metrics if (peak := row.get("peak_memory_gib"))]
     settings = {key: value for key, value in runs[0].settings.items() if key != "seed"}
-    shared = any(run.at_once > 1 for run in runs)
+    alone = np.array([run.at_once == 1 for run in runs])
+    shared = not alone.any()
     return Result(
-        runs[0].label, settings, tokens.mean(0), seconds.mean(0), losses, max(peaks, default=None), shared
+        runs[0].label,
+        settings,
+        tokens.mean(0),
+        seconds[alone | shared].mean(0),
+        losses,
+        max(peaks, default=None),
+        shared,
     )
 
 
