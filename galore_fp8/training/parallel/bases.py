@@ -40,9 +40,9 @@ class SharedBases:
             single = dataclasses.replace(request, weights=[grad], grads=[grad], seeds=[request.seeds[i]])
             for stack, found in bases.pairs(find_bases(single)):
                 stack[i] = found[0]
-        for stack in bases:
-            if stack is not None:
-                for basis, owner in zip(stack, owners, strict=True):
+        for i, owner in enumerate(owners):
+            for basis in bases.select(i):
+                if basis is not None:
                     self.wire.broadcast(basis, owner)
         return bases
 

@@ -51,7 +51,7 @@ class Channel:
             outcome = function(), None
         except (ValueError, OSError) as error:
             outcome = None, error
-        outcomes = self.gather(outcome)
+        outcomes: list[Any] = self.gather(outcome)
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
@@ -135,7 +135,7 @@ def ensure_process_group(world: World) -> None:
 @functools.cache
 def _join_launched(device: str, timeout: timedelta) -> World:
     """The groups last as long as the process: they cannot be made twice at one address."""
-    from accelerate import PartialState
+    from accelerate.state import PartialState
 
     # NCCL refuses two ranks on one card.
     own_cards = device == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
@@ -144,7 +144,7 @@ def _join_launched(device: str, timeout: timedelta) -> World:
     if state.num_processes != launched:
         raise ValueError(f"{launched} processes were launched, but this one has joined {state.num_processes}")
     atexit.register(_leave)
-    limits = (timeout, _PATIENCE, _PATIENCE) if launched > 1 else ()
+    limits = (timeout, _PATIENCE, timeout) if launched > 1 else ()
     channels = [Channel(dist.new_group(backend="gloo", timeout=limit)) for limit in limits]
     # accelerate's CPU is cpu:0, which equals no tensor's device.
     place = torch.device("cpu") if device == "cpu" else state.device

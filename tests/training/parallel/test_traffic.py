@@ -91,8 +91,11 @@ def test_the_count_is_what_the_kernel_saw_less_the_headers(case):
     assert mean(case, "counted") <= mean(case, "written") <= 1.05 * mean(case, "counted")
 
 
-def test_fsdp_scatters_only_the_low_rank_gradients():
-    matrices = 4 * 4 * (4 * 128 * 128 + 3 * 128 * 344)
+def test_fsdp_gathers_the_layers_twice_and_scatters_only_the_low_rank_gradients():
+    matrices, model = 4 * 4 * (4 * 128 * 128 + 3 * 128 * 344), mean("adamw", "model")
+    # The embedding and the head are padded by a row each, to an even number.
+    layers, padding, gradient_norm = matrices + 4 * 8 * 128, 4 * 2 * 128, 8
+    assert mean("fsdp full", "counted") == (2 * (model + padding) + layers) / 2 + gradient_norm
     assert mean("fsdp full", "counted") - mean("fsdp projected", "counted") == matrices * 3 / 4 / 2
 
 

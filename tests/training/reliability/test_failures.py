@@ -1,5 +1,6 @@
 """Real signals, deaths and bad values, at one rank of a running job."""
 
+import re
 import resource
 import signal
 import time
@@ -80,7 +81,7 @@ def test_a_frozen_rank_ends_the_others_after_the_timeout(tmp_path):
         ranks.wait_for(has_steps(tmp_path))
         ranks.signal(1, signal.SIGSTOP)
         ranks.processes[0].join(120)
-        assert ranks.processes[0].exitcode == 1 and "Timed out" in ranks.output()
+        assert ranks.processes[0].exitcode == 1 and re.search("Timed out|timeout caused", ranks.output())
 
 
 def test_a_second_job_in_the_folder_is_refused_on_all_its_ranks(tmp_path):

@@ -100,6 +100,12 @@ def test_a_bad_number_of_ranks_is_one_line(count):
     assert result.returncode == 1 and "NPROC" in result.stderr and result.stderr.count("\n") == 1
 
 
+def test_a_mistake_under_the_launcher_has_no_traceback():
+    launch = [sys.executable, "-m", "galore_fp8.training.launch", "2", "train.py", "train.stpes=1"]
+    result = subprocess.run(launch, cwd=ROOT, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 2 and "train.stpes" in result.stderr and "Traceback" not in result.stderr
+
+
 def test_the_kill_script_passes():
     script = [sys.executable, "scripts/kill_test.py", "--kills", "2", "--ranks", "2", "train.steps=8"]
     result = subprocess.run(script, cwd=ROOT, env=environment(), capture_output=True, text=True)
