@@ -76,6 +76,7 @@ def plan_jobs(words: list[str], steps: int, profile: bool) -> list[Job]:
 def _default_workloads() -> tuple[str, ...]:
     import torch
 
+    torch.cuda.empty_cache()  # This process may have run the kernels' benchmarks.
     return GPU_DEFAULT if torch.cuda.is_available() else CPU_DEFAULT
 
 

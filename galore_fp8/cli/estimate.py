@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     print(f"{Sizes(config, model).parameters:,} parameters, {tokens} tokens at a time, on one GPU\n")
     for part, size in (parts | {"peak reserved": total}).items():
         print(f"{part:30}{size / GIB:8.2f} GiB")
-    print("\nThe CUDA context takes about 0.6 GiB more.")
+    print("\nThe CUDA context comes on top of what torch reserves.")
     if config.parallel.strategy == "fsdp":
         print("Several GPUs would divide the weights, gradients and moments among them.")
     if (limit := config.train.memory_limit_gib) is not None and total > limit * GIB:

@@ -57,6 +57,7 @@ def _loss_range(summary: Summary) -> tuple[float, float]:
     results = summary.results
     low = min(result.losses.min() for result in results)
     early = np.median([np.interp(_STEEP_SHARE * r.tokens[-1], r.tokens, r.curve) for r in results])
-    high = max(early, *(result.loss for result in results))
+    # A run that went astray must not flatten the others. The legend still has its loss.
+    high = max([early, *(result.loss for result in results if result.loss - low <= 3 * (early - low))])
     margin = 0.05 * (high - low) or 0.05
     return low - margin, high + margin

@@ -22,6 +22,8 @@ Parts = dict[str, int]
 _GROUPS = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
 # The optimizer takes matrices of one shape together, up to this many elements.
 _BATCH_ELEMENTS = 2**25
+# cuBLAS keeps 32 MiB for each thread and stream, and the allocator maps whole pages of 20 MiB.
+OVERHEAD = 200 * 2**20
 
 
 def model_without_data(config: Config) -> LlamaConfig:
@@ -59,7 +61,7 @@ def estimate(config: Config, model: LlamaConfig) -> Parts:
             *_refreshing(sizes, before_first_step, first, passing, optimizer),
         ]
     peak = max(phases, key=lambda parts: sum(parts.values()))
-    return {part: round(size) for part, size in peak.items() if size}
+    return {part: size for part, size in peak.items() if size} | {"cuBLAS and allocator": OVERHEAD}
 
 
 def _refreshing(sizes: Sizes, held: Parts, gradients: int, passing: Parts, optimizer: Parts) -> list[Parts]:
@@ -105,7 +107,7 @@ def _operand(sizes: Sizes) -> float:
 def _saved_per_token(sizes: Sizes) -> float:
     """What one layer keeps for backward."""
     model, operand, fused = sizes.model, _operand(sizes), sizes.config.model.fused
-    total = 2 * sizes.weight * model.hidden_size + 4 * model.num_attention_heads
+    total: float = 2 * sizes.weight * model.hidden_size + 4 * model.num_attention_heads
     total += sizes.compute * 2 * (sizes.queries + sizes.keys)
     total += (2 * operand if fused else 3 * sizes.compute) * model.intermediate_size
     if sizes.config.data.mask_documents:

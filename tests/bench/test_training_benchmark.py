@@ -80,12 +80,20 @@ def test_galore_torch_does_one_svd_a_shape_and_learns(monkeypatch):
 
 def test_kernels_are_told_apart_by_name_and_by_place():
     order = [
-        ("add_rms_norm_kernel", "norm"), ("fp8_gemm_hopper", "layer GEMMs"), ("cudnn_sdpa_fprop", "attention"),
-        ("nvjet_tst_128x256", "layer GEMMs"), ("add_rms_norm_kernel", "norm"), ("nvjet_tst_128x256", "head GEMMs"),
-        ("cross_entropy_kernel", "cross-entropy"), ("cutlass_gemm", "head GEMMs"), ("elementwise", "other"),
-        ("rms_norm_backward_kernel", "norm"), ("quantize_kernel", "quantize"), ("spin_kernel(long)", "optimizer"),
+        ("add_rms_norm_kernel", "norm"),
+        ("fp8_gemm_hopper", "layer GEMMs"),
+        ("cudnn_sdpa_fprop", "attention"),
+        ("nvjet_tst_128x256", "layer GEMMs"),
+        ("add_rms_norm_kernel", "norm"),
+        ("nvjet_tst_128x256", "head GEMMs"),
+        ("cross_entropy_kernel", "cross-entropy"),
+        ("cutlass_gemm", "head GEMMs"),
+        ("elementwise", "other"),
+        ("rms_norm_backward_kernel", "norm"),
+        ("quantize_kernel", "quantize"),
+        ("spin_kernel(long)", "optimizer"),
         ("nvjet_tst_128x256", "optimizer"),
-    ]  # fmt: skip
+    ]
     profile = summarize([Kernel(name, 2.0**i) for i, (name, _) in enumerate(order)], 2.0**14, {"norm": 1.0})
     expected = {family: sum(2.0**i for i, (_, f) in enumerate(order) if f == family) for _, family in order}
     assert {row["family"]: row["seconds"] for row in profile["families"]} == expected

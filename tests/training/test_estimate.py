@@ -7,7 +7,7 @@ import torch
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.training.build import build
-from galore_fp8.training.estimate import estimate, model_without_data
+from galore_fp8.training.estimate import OVERHEAD, estimate, model_without_data
 from galore_fp8.training.sizes import Sizes
 from galore_fp8.training.step import Stepper
 
@@ -45,7 +45,7 @@ def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
     overrides = f"{BASE} {BATCH} {case} train.cuda_graph=false".split()
     with dry_run() as allocations:
         train_three_steps(load_config(overrides))
-    assert total(*overrides) == pytest.approx(allocations.peak, rel=0.1)
+    assert total(*overrides) - OVERHEAD == pytest.approx(allocations.peak, rel=0.1)
 
 
 @pytest.mark.gpu

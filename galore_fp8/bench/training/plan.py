@@ -45,8 +45,8 @@ CONTENDERS = {
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
 WORKLOADS = {
-    "1b": Workload("experiment=bench_1b", tuple(CONTENDERS)),
     "7b": Workload("experiment=bench_7b", tuple(CONTENDERS)),
+    "1b": Workload("experiment=bench_1b", tuple(CONTENDERS)),
     "7b_24gb": Workload("experiment=7b_24gb", ("projected",)),
     "7b_18gb": Workload("experiment=7b_24gb optim.rank=256 train.memory_limit_gib=18", ("projected",)),
     "60m": Workload(f"model=llama_60m {_SHORT}", ("projected", "bf16")),
@@ -58,5 +58,5 @@ WORKLOADS = {
         ("projected", "residual", "bf16", "galore_torch"),
     ),
 }
-GPU_DEFAULT = ("1b", "7b", "7b_24gb")
+GPU_DEFAULT = ("7b", "1b", "7b_24gb")
 CPU_DEFAULT = ("tiny",)

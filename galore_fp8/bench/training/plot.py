@@ -51,7 +51,8 @@ def _speed_label(row: Row) -> str:
 def _bars(axes: Any, rows: list[Row], key: str, labels: list[str]) -> None:
     contenders, values = [CONTENDERS[row["contender"]] for row in rows], [row.get(key) or 0 for row in rows]
     colors = [_OURS if contender.ours else _PEER for contender in contenders]
-    bars = axes.barh([contender.label for contender in contenders], values, color=colors, height=0.7)
+    names = ["ours: " * contender.ours + contender.label for contender in contenders]
+    bars = axes.barh(names, values, color=colors, height=0.7)
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.set(xlim=(0, 1.2 * max(values) or 1), xticks=[])
     axes.tick_params(length=0)

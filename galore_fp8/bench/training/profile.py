@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -63,7 +63,7 @@ def profile_step(stepper: Stepper, step: int, step_seconds: float) -> dict[str, 
 
 def summarize(kernels: Sequence[Kernel], step_seconds: float, least: dict[str, float]) -> dict[str, Any]:
     """`kernels` are a step's, in the order in which they ran. `least` has the families' floors."""
-    by_family: dict[str, float] = Counter()
+    by_family: dict[str, float] = defaultdict(float)
     by_name: dict[tuple[str, str], list[float]] = {}
     for (name, seconds), family in zip(kernels, _families([k.name for k in kernels]), strict=True):
         by_family[family] += seconds

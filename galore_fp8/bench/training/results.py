@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from galore_fp8.bench.training.plan import CONTENDERS
+from galore_fp8.bench.training.plan import CONTENDERS, WORKLOADS
 
 Row = dict[str, Any]
 
@@ -53,10 +53,14 @@ def by_workload(rows: list[Row]) -> dict[str, list[Row]]:
     """The rows from the card that was measured last, since cards do not compare."""
     card = next((row["device"] for row in reversed(rows) if "device" in row), None)
     groups: dict[str, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: (row["workload"], list(CONTENDERS).index(row["contender"]))):
+    for row in sorted(rows, key=_place):
         if row.get("device", card) == card:
             groups.setdefault(row["workload"], []).append(row)
     return groups
+
+
+def _place(row: Row) -> tuple[int, int]:
+    return list(WORKLOADS).index(row["workload"].split()[0]), list(CONTENDERS).index(row["contender"])
 
 
 def table(workload: str, rows: list[Row]) -> str:
