@@ -64,7 +64,7 @@ def low_rank_update(
         return
     with on_device(device), stacks.contiguous(weights) as targets:
         a, b = projection_operands(left, right.mT, allow_tf32)
-        tiles = update_tiles(a, b, targets[0])
+        tiles = update_tiles(a, b, targets[0], residual is not None)
         launch_product(
             a, b, targets, tiles, alpha=-float(step_size), source=targets[0], keep=1.0 - decay,
             extra=residual, gain=gain, streams=streams, key=step_key(seeds),

@@ -14,6 +14,7 @@ from torch import Tensor
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import multiprocessors
 from galore_fp8.kernels.language import ceil_div, tl, triton
+from galore_fp8.kernels.latency import prefetch, wait_for_previous
 from galore_fp8.kernels.operands import Operand, truncate_to_tf32
 from galore_fp8.kernels.product_tiles import Tiles
 from galore_fp8.kernels.rounding import round_to
@@ -103,22 +104,8 @@ def _tile_origin(tile, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP
 
 
 @triton.jit
-def _prefetch(
-    matrix, row, column, M, N, row_stride, column_stride, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """Start a tile on its way to L2, which takes no registers, so that the epilogue waits less for it."""
-    STEP: tl.constexpr = 512 // matrix.dtype.element_ty.primitive_bitwidth
-    place = tl.arange(0, ROWS * COLUMNS // STEP) * STEP
-    rows, columns = tl.minimum(row + place // COLUMNS, M - 1), tl.minimum(column + place % COLUMNS, N - 1)
-    lines = matrix + rows.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines.to(tl.int64)], tl.int32, False, 1
-    )
-
-
-@triton.jit
 def _write(
-    total, early, out_map, out, source, extra, row_scale, column_scale, streams, key, batch, row, column,
+    total, out_map, out, source, extra, row_scale, column_scale, streams, key, batch, row, column,
     M, N, row_stride, column_stride, alpha, keep, SLICES: tl.constexpr,
 ):  # fmt: skip
     """The epilogue, in SLICES strips of columns: a whole tile of every term would not fit in registers."""
@@ -128,7 +115,7 @@ def _write(
         halves = total.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
         for half in tl.static_range(2):
             _write(
-                halves[half], None, out_map, out, source, extra, row_scale, column_scale, streams, key, batch,
+                halves[half], out_map, out, source, extra, row_scale, column_scale, streams, key, batch,
                 row, column + half * (WIDTH // 2), M, N, row_stride, column_stride, alpha, keep, SLICES // 2,
             )  # fmt: skip
     else:
@@ -142,9 +129,7 @@ def _write(
         if out.dtype.element_ty != tl.int32:
             total = total.to(tl.float32)
         total *= alpha
-        if early is not None:
-            total += early.to(total.dtype)
-        elif source is not None:
+        if source is not None:
             if out_map is not None:
                 total += out_map.load([row, column]).to(total.dtype)
             else:
@@ -166,7 +151,7 @@ def _product_kernel(
     A_K_MAJOR: tl.constexpr, B_K_MAJOR: tl.constexpr, PRECISION: tl.constexpr, ACCUMULATOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
     GROUP: tl.constexpr, SLICES: tl.constexpr, SPLITS: tl.constexpr, PERSISTENT: tl.constexpr,
-    ALIGNED: tl.constexpr, AHEAD: tl.constexpr,
+    ALIGNED: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Axis 0 covers the tiles of `count` products, axis 1 the parts of a split K.
 
@@ -186,17 +171,14 @@ def _product_kernel(
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         batch = tile // tiles
         row, column = _tile_origin(tile % tiles, M, N, BLOCK_M, BLOCK_N, GROUP)
-        early = None
-        if AHEAD == "load":
-            rows, columns = row + tl.arange(0, BLOCK_M)[:, None], column + tl.arange(0, BLOCK_N)[None, :]
-            offsets = rows.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
-            early = tl.load(member(source, table, batch, ALIGNED) + offsets, (rows < M) & (columns < N))
-        if AHEAD == "prefetch":
+        if PREFETCH and source is not None:
             place = member(source, table, batch, ALIGNED)
-            _prefetch(place, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
+            prefetch(place, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
             if extra is not None:
                 other = member(extra, table, count + batch, ALIGNED)
-                _prefetch(other, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
+                prefetch(other, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
+        if OVERLAP:
+            wait_for_previous()
         total = tile_product(
             a if TMA else a + batch.to(tl.int64) * a_batch_stride,
             b if TMA else b + batch.to(tl.int64) * b_batch_stride,
@@ -205,7 +187,7 @@ def _product_kernel(
             A_K_MAJOR, B_K_MAJOR, PRECISION, ACCUMULATOR, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
         )  # fmt: skip
         _write(
-            total, early, out_map, member(out, table, batch, ALIGNED),
+            total, out_map, member(out, table, batch, ALIGNED),
             None if source is None else member(source, table, batch, ALIGNED),
             None if extra is None else member(extra, table, count + batch, ALIGNED),
             row_scale, column_scale, streams, key, batch, row, column, M, N,
@@ -224,18 +206,11 @@ def _descriptor(data: Tensor, layout: Operand, rows: int, depth: int) -> Any:
     return TensorDescriptor(data, [count, *shape], [batch_stride, layout.stride, 1], [1, *block])
 
 
-def _out_descriptor(outs: Sequence[Tensor], source: Tensor | None, tiles: Tiles) -> Any:
-    """What the epilogue reads and writes through, or None where it must use pointers."""
+def _out_descriptor(out: Tensor, tiles: Tiles) -> Any:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    out, width = outs[0], outs[0].element_size()
-    if not tiles.tma_out or len(outs) > 1 or out.dim() != 2 or not (source is None or source is out):
-        return None
-    if out.stride(1) != 1 or (out.data_ptr() | out.stride(0) * width | out.shape[1] * width) % 16:
-        return None
-    return TensorDescriptor(
-        out, list(out.shape), list(out.stride()), [tiles.rows, tiles.columns // tiles.slices]
-    )
+    block = [tiles.rows, tiles.columns // tiles.slices]
+    return TensorDescriptor(out, list(out.shape), list(out.stride()), block) if tiles.tma_out else None
 
 
 def loop_arguments(a: Operand, b: Operand, tiles: Tiles) -> tuple[Any, Any, Any]:
@@ -273,6 +248,8 @@ def launch_product(
     """
     out, count = outs[0], len(outs)
     M, N = out.shape[-2:]
+    assert not tiles.tma_out or (count == 1 and (source is None or source is out))
+    assert not tiles.overlap or (count == 1 and gain is None)  # Those are read before the kernel waits.
     table, aligned = None, True
     if count > 1:
         offsets = stacks.distances(outs) + (stacks.distances(extra.matrices) if extra else [])
@@ -283,10 +260,11 @@ def launch_product(
     terms = (extra.matrices[0], extra.row_scale, extra.column_scale) if extra else (None, None, None)
     sums = {torch.float32: tl.float32, torch.float16: tl.float16, torch.int32: tl.int32}[accumulator]
     _product_kernel[programs, tiles.splits](
-        *loop_arguments(a, b, tiles), _out_descriptor(outs, source, tiles), out, source, *terms,
+        *loop_arguments(a, b, tiles), _out_descriptor(out, tiles), out, source, *terms,
         table, gain, streams, key,
         count, M, N, a.data.shape[-1], a.stride, a.batch_stride, b.stride, b.batch_stride,
         *out.stride()[-2:], alpha, keep, a.k_major, b.k_major, precision, sums,
         tiles.rows, tiles.columns, tiles.depth, tiles.tma, tiles.group, tiles.slices, tiles.splits,
-        tiles.resident > 0, aligned, tiles.ahead, num_warps=tiles.warps, num_stages=tiles.stages,
+        tiles.resident > 0, aligned, tiles.prefetch, tiles.overlap,
+        num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=tiles.overlap,
     )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import Tier, multiprocessors, tier
-from galore_fp8.kernels.language import ceil_div
+from galore_fp8.kernels.language import ceil_div, next_power_of_2
 from galore_fp8.kernels.operands import Operand
 
 
@@ -19,8 +19,9 @@ class Tiles(NamedTuple):
         tma: Load the operands through tensor descriptors.
         resident: Programs on each SM that loop over the tiles; 0 starts a program for every tile.
         group: Rows of tiles that run together.
-        tma_out: Where its layout allows, the epilogue reaches `out` through a descriptor.
-        ahead: Before the main loop, "load" the tile of `source` (in one slice) or "prefetch" it to L2.
+        tma_out: The epilogue reads and writes its one matrix through a descriptor.
+        prefetch: Before the main loop, start what the epilogue will read on its way to L2.
+        overlap: Start while the kernel before finishes, or let the one after.
     """
 
     rows: int
@@ -34,7 +35,8 @@ class Tiles(NamedTuple):
     resident: int = 0
     group: int = 8
     tma_out: bool = False
-    ahead: str = ""
+    prefetch: bool = False
+    overlap: bool = False
 
 
 def _depth(a: Operand, b: Operand) -> int:
@@ -53,25 +55,55 @@ def _is_hopper(a: Operand) -> bool:
     return tier(a.data.device) == Tier.HOPPER
 
 
-def update_tiles(a: Operand, b: Operand, weight: Tensor) -> Tiles:
-    """For an up-projection, whose epilogue reads and writes the whole weight."""
-    depth = _depth(a, b)
+def _has_aligned_rows(matrix: Tensor) -> bool:
+    stride, step = matrix.stride()
+    return step == 1 and (matrix.data_ptr() | stride | matrix.shape[1]) % 16 == 0
+
+
+def update_tiles(a: Operand, b: Operand, weight: Tensor, residual: bool = False) -> Tiles:
+    """For an up-projection, whose epilogue reads and writes the whole weight.
+
+    That is half of its time or more, so the tiles are small enough for two or more programs to share an SM:
+    one multiplies while another waits for memory.
+    """
+    depth, rank = _depth(a, b), a.data.shape[-1]
     if not _is_hopper(a):
         return _portable(a, b) if b.low is not None else Tiles(128, 128, depth, 8, 3, slices=4)
     if b.low is not None:
-        return Tiles(128, 64, depth, 8, 3, slices=2)
-    return Tiles(128, 128, depth, 8, 3, slices=4)
+        return Tiles(128, 64, depth, 8, 3, slices=2, prefetch=True)
+    aligned, alone = _has_aligned_rows(weight), a.data.dim() == 2
+    if a.data.element_size() == 4:
+        if alone and aligned and rank <= 128:
+            return Tiles(64, 128, depth, 4, 2, tma=True, tma_out=True)
+        return Tiles(128, 128, depth, 8, 3, slices=4)
+    tiles = Tiles(128, 128, depth, 8, 3, tma=rank > 128, prefetch=True)
+    if not aligned:
+        return tiles._replace(slices=8)
+    if residual or weight.element_size() == 4:
+        return tiles._replace(slices=4)
+    return tiles._replace(tma_out=True) if alone and tiles.tma else tiles._replace(slices=2)
 
 
 def down_tiles(a: Operand, b: Operand) -> Tiles:
     """For a down-projection: a long K, and often too few tiles to fill the GPU unless K is split."""
-    (M, K), rank = a.data.shape, b.data.shape[0]
+    (M, K), rank, depth = a.data.shape, b.data.shape[0], _depth(a, b)
+    room = multiprocessors(a.data.device)
     tiles = _portable(a, b)
     if _is_hopper(a):
-        columns = 32 if rank <= 32 else 64 if rank <= 64 else 128
-        tiles = Tiles(128, columns, tiles.depth, 8, 4, slices=columns // 32)
+        if b.low is not None and rank > 128 and a.k_major:
+            shape, room = (128, 64, depth, 8, 3), 2 * room
+        elif b.low is not None or (a.data.element_size() == 4 and not a.k_major):
+            shape, room = (64, 64, depth, 4, 3), 3 * room
+        elif ceil_div(M, 64) * ceil_div(rank, 64) <= room:
+            shape = (64, 64, 2 * depth, 4, 5)
+        elif ceil_div(M, 128) * ceil_div(rank, 256) < 2 * room:
+            shape = (128, 128, depth, 8, 5)
+        else:
+            shape = (128, 256, depth, 8, 4)
+        columns = min(shape[1], max(32, next_power_of_2(rank)))
+        tiles = Tiles(*shape, tma=True)._replace(columns=columns, slices=columns // 32)
     programs = ceil_div(M, tiles.rows) * ceil_div(rank, tiles.columns)
-    return tiles._replace(splits=max(1, min(multiprocessors(a.data.device) // programs, K // 512, 8)))
+    return tiles._replace(splits=max(1, min(room // programs, K // 512, 8)))
 
 
 def matmul_tiles(a: Operand, b: Operand, precision: str) -> Tiles:

@@ -134,6 +134,16 @@ def test_persistent_tma_tiles(layout):
 
 
 @pytest.mark.interpreter
+def test_an_update_through_a_descriptor_stays_inside_its_matrix():
+    a, b = pair(40, 24, 48, "cpu")
+    frame = torch.ones(64, 64)
+    out, tiles = frame[:40, :48], Tiles(32, 32, 32, 4, 3, 2, tma=True, tma_out=True)
+    launch_product(operand(a), operand(b.mT), [out], tiles, alpha=-2.0, source=out)
+    assert_within_one_rounding(out, a, b, -2, 1)
+    assert (frame[40:] == 1).all() and (frame[:, 48:] == 1).all()
+
+
+@pytest.mark.interpreter
 @given(
     st.tuples(*[st.integers(1, 90)] * 3), st.sampled_from([torch.float32, torch.bfloat16, torch.int8]),
     st.booleans(), st.booleans(), st.integers(1, 4),

@@ -56,7 +56,9 @@ EVERYWHERE = {
 ON_HOPPER = EVERYWHERE | {
     "ragged update": functools.partial(update, N=5461),
     "residual": functools.partial(update, residual=True),
-    "split bf16 step": functools.partial(step, 4096, 4096, 128, BF16),
+    "split bf16 step": functools.partial(step, 1024, 1024, 128, BF16),
+    "wide bf16 step": functools.partial(step, 11008, 1024, 1024, BF16),
+    "tf32 step": functools.partial(step, 4096, 4096, 128, FP32, allow_tf32=True),
     "left tf32 step": functools.partial(step, 512, 4096, 512, FP32, allow_tf32=True),
     "int8 × bf16": functools.partial(product, 2048, torch.int8, BF16),
     "int8 × int8": functools.partial(product, 2048, torch.int8, torch.int8),
