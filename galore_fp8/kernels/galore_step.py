@@ -12,7 +12,6 @@ from galore_fp8.kernels import stacks
 from galore_fp8.kernels.adam import advance, advance_reference
 from galore_fp8.kernels.dispatch import Tier, opaque, tier
 from galore_fp8.kernels.language import ceil_div, tl, triton
-from galore_fp8.kernels.latency import let_next_start, prefetch, wait_for_previous
 from galore_fp8.kernels.operands import (
     fp32_product,
     padded_empty,
@@ -63,20 +62,14 @@ def _project_and_adam_kernel(
     grad, basis, basis_low, grad_stride, basis_stride, S, direction, firsts, seconds, L, rank,
     first_stride, first_step, second_stride, second_step, rate1, rate2, eps, TF32: tl.constexpr,
     GRAD_K_MAJOR: tl.constexpr, BASIS_K_MAJOR: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, TMA: tl.constexpr, SLICES: tl.constexpr, PREFETCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, TMA: tl.constexpr, SLICES: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(rank, BLOCK_N)
     row, column = tl.program_id(0) // across * BLOCK_M, tl.program_id(0) % across * BLOCK_N
-    if PREFETCH:
-        prefetch(firsts, row, column, L, rank, first_stride, first_step, BLOCK_M, BLOCK_N)
-        prefetch(seconds, row, column, L, rank, second_stride, second_step, BLOCK_M, BLOCK_N)
     projected = tile_product(
         grad, basis, basis_low, grad_stride, basis_stride, 0, row, column, L, rank, S, 0, tl.cdiv(S, BLOCK_K),
         GRAD_K_MAJOR, BASIS_K_MAJOR, "tf32", tl.float32, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
     )  # fmt: skip
-    if OVERLAP:
-        let_next_start()
     _adam_epilogue(
         projected, row, column, direction, firsts, seconds, L, rank,
         first_stride, first_step, second_stride, second_step, rate1, rate2, eps, TF32, SLICES,
@@ -87,12 +80,9 @@ def _project_and_adam_kernel(
 def _sum_and_adam_kernel(
     parts, direction, firsts, seconds, L, rank,
     first_stride, first_step, second_stride, second_step, rate1, rate2, eps, TF32: tl.constexpr,
-    PARTS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    PARTS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """R is the sum of the contiguous `parts` [PARTS, L, rank]."""
-    if OVERLAP:
-        let_next_start()
-        wait_for_previous()
     across = tl.cdiv(rank, TILE)
     row, column = tl.program_id(0) // across * TILE, tl.program_id(0) % across * TILE
     rows, columns = (row + tl.arange(0, TILE)[:, None]).to(tl.int64), column + tl.arange(0, TILE)[None, :]
@@ -106,16 +96,12 @@ def _sum_and_adam_kernel(
     )  # fmt: skip
 
 
-def _overlaps(grad: Tensor) -> bool:
-    return False
-
-
 def _direction(
     grad: Tensor, basis: Tensor, first: Tensor, second: Tensor,
     betas: tuple[float, float], eps: float, fused: bool, allow_tf32: bool,
 ) -> Tensor:  # fmt: skip
     """Advance the moments [L, r] by grad [L, S] @ basis [r, S]ᵀ, and return N in the basis's dtype."""
-    (L, rank), overlap = first.shape, _overlaps(grad)
+    L, rank = first.shape
     direction = padded_empty(basis, (L, rank), basis.dtype)
     adam = (
         direction, first, second, L, rank, *first.stride(), *second.stride(),
@@ -127,7 +113,7 @@ def _direction(
         if tiles.splits == 1:
             _project_and_adam_kernel[(ceil_div(L, tiles.rows) * ceil_div(rank, tiles.columns),)](
                 *loop_arguments(a, b, tiles), a.stride, b.stride, grad.shape[1], *adam, a.k_major, b.k_major,
-                tiles.rows, tiles.columns, tiles.depth, tiles.tma, tiles.slices, tiles.prefetch, overlap,
+                tiles.rows, tiles.columns, tiles.depth, tiles.tma, tiles.slices,
                 num_warps=tiles.warps, num_stages=tiles.stages,
             )  # fmt: skip
             return direction
@@ -137,7 +123,7 @@ def _direction(
     else:
         count, parts = 1, _library_projection(grad, basis, allow_tf32)
     programs = ceil_div(L, _FINISH_TILE) * ceil_div(rank, _FINISH_TILE)
-    _sum_and_adam_kernel[(programs,)](parts, *adam, count, _FINISH_TILE, overlap, launch_pdl=overlap)
+    _sum_and_adam_kernel[(programs,)](parts, *adam, count, _FINISH_TILE)
     return direction
 
 
@@ -183,12 +169,8 @@ def _step(
             return
         fused = _fused_is_faster(views[0], views[1], allow_tf32) if kernel == "auto" else kernel == "fused"
         direction = _direction(*views, (beta1, beta2), eps, fused, allow_tf32)
-        overlap = _overlaps(grad)
-        a, b = projection_operands(
-            *((direction, proj.mT) if right else (proj, direction)), allow_tf32, overlap
-        )
-        tiles = update_tiles(a, b, param)._replace(overlap=overlap)
-        launch_product(a, b, [param], tiles, alpha=-step_size, source=param)
+        a, b = projection_operands(*((direction, proj.mT) if right else (proj, direction)), allow_tf32)
+        launch_product(a, b, [param], update_tiles(a, b, param), alpha=-step_size, source=param)
 
 
 def galore_adam_step(

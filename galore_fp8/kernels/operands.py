@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.language import ceil_div, round_up, tl, triton
-from galore_fp8.kernels.latency import let_next_start, wait_for_previous
 
 
 class Operand(NamedTuple):
@@ -73,12 +72,7 @@ def round_to_tf32(value):
 
 
 @triton.jit
-def _split_kernel(
-    source, high, low, rows, K, batch_stride, row_stride, k_stride, TILE: tl.constexpr, OVERLAP: tl.constexpr
-):
-    if OVERLAP:
-        let_next_start()
-        wait_for_previous()
+def _split_kernel(source, high, low, rows, K, batch_stride, row_stride, k_stride, TILE: tl.constexpr):
     across = tl.cdiv(K, TILE)
     per_matrix = tl.cdiv(rows, TILE) * across
     matrix, tile = (tl.program_id(0) // per_matrix).to(tl.int64), tl.program_id(0) % per_matrix
@@ -94,7 +88,7 @@ def _split_kernel(
         tl.store(low + offsets, round_to_tf32(value - rounded), inside)
 
 
-def tf32_operand(matrices: Tensor, *, with_low: bool, overlap: bool = False) -> Operand:
+def tf32_operand(matrices: Tensor, *, with_low: bool) -> Operand:
     """A K-major copy rounded to TF32, which the tensor cores would truncate; and the remainder if asked.
 
     Splitting B here, once, keeps the three-product form of fp32 from doing it again for every tile.
@@ -104,29 +98,17 @@ def tf32_operand(matrices: Tensor, *, with_low: bool, overlap: bool = False) -> 
     low = padded_empty(matrices, shape, torch.float32) if with_low else None
     count, batch_stride = (shape[0], strides[0]) if len(shape) == 3 else (1, 0)
     programs = count * ceil_div(shape[-2], 32) * ceil_div(shape[-1], 32)
-    _split_kernel[(programs,)](
-        matrices,
-        high,
-        low,
-        *shape[-2:],
-        batch_stride,
-        *strides[-2:],
-        TILE=32,
-        OVERLAP=overlap,
-        launch_pdl=overlap,
-    )
+    _split_kernel[(programs,)](matrices, high, low, *shape[-2:], batch_stride, *strides[-2:], TILE=32)
     return padded_operand(high, low)
 
 
-def projection_operands(
-    a: Tensor, b: Tensor, allow_tf32: bool, overlap: bool = False
-) -> tuple[Operand, Operand]:
+def projection_operands(a: Tensor, b: Tensor, allow_tf32: bool) -> tuple[Operand, Operand]:
     """For a [..., M, K] times b [..., N, K]ᵀ: in their 16-bit type if they share one, else in fp32."""
     if a.dtype == b.dtype != torch.float32:
         return operand(a), operand(b)
     if allow_tf32 and b.stride(-1) == 1:  # Rounding alone is not worth a launch.
         return operand(a, torch.float32), operand(b, torch.float32)
-    return operand(a, torch.float32), tf32_operand(b, with_low=not allow_tf32, overlap=overlap)
+    return operand(a, torch.float32), tf32_operand(b, with_low=not allow_tf32)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from torch import Tensor
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import multiprocessors
 from galore_fp8.kernels.language import ceil_div, tl, triton
-from galore_fp8.kernels.latency import prefetch, wait_for_previous
 from galore_fp8.kernels.operands import Operand, truncate_to_tf32
 from galore_fp8.kernels.product_tiles import Tiles
 from galore_fp8.kernels.rounding import round_to
@@ -104,6 +103,20 @@ def _tile_origin(tile, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP
 
 
 @triton.jit
+def _prefetch(
+    matrix, row, column, M, N, row_stride, column_stride, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Start a tile on its way to L2, which takes no registers, so that a later load waits less for it."""
+    STEP: tl.constexpr = 512 // matrix.dtype.element_ty.primitive_bitwidth
+    place = tl.arange(0, ROWS * COLUMNS // STEP) * STEP
+    rows, columns = tl.minimum(row + place // COLUMNS, M - 1), tl.minimum(column + place % COLUMNS, N - 1)
+    lines = matrix + rows.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines.to(tl.int64)], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def _write(
     total, out_map, out, source, extra, row_scale, column_scale, streams, key, batch, row, column,
     M, N, row_stride, column_stride, alpha, keep, SLICES: tl.constexpr,
@@ -151,7 +164,7 @@ def _product_kernel(
     A_K_MAJOR: tl.constexpr, B_K_MAJOR: tl.constexpr, PRECISION: tl.constexpr, ACCUMULATOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
     GROUP: tl.constexpr, SLICES: tl.constexpr, SPLITS: tl.constexpr, PERSISTENT: tl.constexpr,
-    ALIGNED: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGNED: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Axis 0 covers the tiles of `count` products, axis 1 the parts of a split K.
 
@@ -171,14 +184,12 @@ def _product_kernel(
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         batch = tile // tiles
         row, column = _tile_origin(tile % tiles, M, N, BLOCK_M, BLOCK_N, GROUP)
-        if PREFETCH and source is not None:
+        if PREFETCH:
             place = member(source, table, batch, ALIGNED)
-            prefetch(place, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
+            _prefetch(place, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
             if extra is not None:
                 other = member(extra, table, count + batch, ALIGNED)
-                prefetch(other, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
-        if OVERLAP:
-            wait_for_previous()
+                _prefetch(other, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
         total = tile_product(
             a if TMA else a + batch.to(tl.int64) * a_batch_stride,
             b if TMA else b + batch.to(tl.int64) * b_batch_stride,
@@ -249,7 +260,6 @@ def launch_product(
     out, count = outs[0], len(outs)
     M, N = out.shape[-2:]
     assert not tiles.tma_out or (count == 1 and (source is None or source is out))
-    assert not tiles.overlap or (count == 1 and gain is None)  # Those are read before the kernel waits.
     table, aligned = None, True
     if count > 1:
         offsets = stacks.distances(outs) + (stacks.distances(extra.matrices) if extra else [])
@@ -265,6 +275,5 @@ def launch_product(
         count, M, N, a.data.shape[-1], a.stride, a.batch_stride, b.stride, b.batch_stride,
         *out.stride()[-2:], alpha, keep, a.k_major, b.k_major, precision, sums,
         tiles.rows, tiles.columns, tiles.depth, tiles.tma, tiles.group, tiles.slices, tiles.splits,
-        tiles.resident > 0, aligned, tiles.prefetch, tiles.overlap,
-        num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=tiles.overlap,
+        tiles.resident > 0, aligned, tiles.prefetch, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

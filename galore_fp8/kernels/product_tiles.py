@@ -21,7 +21,6 @@ class Tiles(NamedTuple):
         group: Rows of tiles that run together.
         tma_out: The epilogue reads and writes its one matrix through a descriptor.
         prefetch: Before the main loop, start what the epilogue will read on its way to L2.
-        overlap: Start while the kernel before finishes, or let the one after.
     """
 
     rows: int
@@ -36,7 +35,6 @@ class Tiles(NamedTuple):
     group: int = 8
     tma_out: bool = False
     prefetch: bool = False
-    overlap: bool = False
 
 
 def _depth(a: Operand, b: Operand) -> int:
@@ -74,14 +72,16 @@ def update_tiles(a: Operand, b: Operand, weight: Tensor, residual: bool = False)
     aligned, alone = _has_aligned_rows(weight), a.data.dim() == 2
     if a.data.element_size() == 4:
         if alone and aligned and rank <= 128:
-            return Tiles(64, 128, depth, 4, 2, tma=True, tma_out=True)
+            return Tiles(64, 128, depth, 4, 3, tma=True, tma_out=True)
         return Tiles(128, 128, depth, 8, 3, slices=4)
-    tiles = Tiles(128, 128, depth, 8, 3, tma=rank > 128, prefetch=True)
+    # At a low rank the operands stay in L2 anyway, and a wide weight is read faster row by row.
+    group = 1 if rank <= 128 and weight.shape[1] > weight.shape[0] else 8
+    tiles = Tiles(128, 128, depth, 8, 3, tma=alone or rank > 128, group=group, prefetch=True)
     if not aligned:
         return tiles._replace(slices=8)
     if residual or weight.element_size() == 4:
         return tiles._replace(slices=4)
-    return tiles._replace(tma_out=True) if alone and tiles.tma else tiles._replace(slices=2)
+    return tiles._replace(tma_out=True) if alone else tiles._replace(slices=2)
 
 
 def down_tiles(a: Operand, b: Operand) -> Tiles:
@@ -90,6 +90,8 @@ def down_tiles(a: Operand, b: Operand) -> Tiles:
     room = multiprocessors(a.data.device)
     tiles = _portable(a, b)
     if _is_hopper(a):
+        # In turn: fp32 as three products, whose adds need several programs an SM to hide behind; a
+        # gradient that is transposed in registers; tiles small enough to need no split; larger ones.
         if b.low is not None and rank > 128 and a.k_major:
             shape, room = (128, 64, depth, 8, 3), 2 * room
         elif b.low is not None or (a.data.element_size() == 4 and not a.k_major):
