@@ -1,5 +1,6 @@
 """The leading singular subspaces of gradients: by subspace iteration, or by an exact SVD."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,7 +10,6 @@ from torch import Tensor
 
 Side = Literal["left", "right", "both"]
 
-_ITERATIONS = 4
 # We iterate with GᵀG + μI, which has the singular vectors of G but full rank whatever G is: directions that
 # G lacks are filled from the random start, with no branch and so no host sync. This is μ over ‖G‖².
 _RIDGE = 1e-7
@@ -117,7 +117,7 @@ def leading_rows(grads: Tensor, rank: int, seeds: list[int]) -> Tensor:
     directions, and each iteration takes out again what leaked towards the strong ones.
     """
     basis = _random_rows(seeds, rank, grads.shape[2], grads.device)
-    for _ in range(_ITERATIONS):
+    for _ in range(_rounds(rank)):
         scores = basis.to(grads.dtype) @ grads.mT
         # Otherwise the next product has the square of the gradient's scale, and may leave fp32's range.
         peak = torch.linalg.vector_norm(scores, torch.inf, dim=(1, 2), keepdim=True)
@@ -128,6 +128,14 @@ def leading_rows(grads: Tensor, rank: int, seeds: list[int]) -> Tensor:
         # So many rows can be too nearly dependent for one Cholesky QR, when the gradient's rank is low.
         basis = _orthonormalize(basis)
     return basis.float()
+
+
+def _rounds(rank: int) -> int:
+    """Enough to keep 99% of the exact energy; below rank 16, an unlucky start can keep a little less.
+
+    A start that all but misses one leading direction costs a small basis a larger share of its energy.
+    """
+    return max(4, math.ceil(32 / math.sqrt(rank)))
 
 
 def _random_rows(seeds: list[int], rank: int, width: int, device: torch.device) -> Tensor:

@@ -50,10 +50,12 @@ def test_bf16_products_give_orthonormal_bases_too(real_device, rank):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scale", [1, 1e-20, 1e30])
 @pytest.mark.parametrize("power", [0.5, 2.0])
-def test_keeps_99_percent_of_the_exact_energy(real_device, dtype, scale, power):
-    grad = decaying(172, 64, power)
-    basis = leading_rows((grad * scale).to(real_device, dtype)[None], 16, [0])[0].cpu()
-    assert (grad @ basis.T).square().sum() > 0.99 * torch.linalg.svdvals(grad)[:16].square().sum()
+@pytest.mark.parametrize("rank", [16, 32, 64])
+def test_keeps_99_percent_of_the_exact_energy_from_any_seed(real_device, dtype, scale, power, rank):
+    grad, seeds = decaying(288, 256, power), list(range(4))
+    stack = (grad * scale).to(real_device, dtype).repeat(len(seeds), 1, 1)
+    kept = (grad @ leading_rows(stack, rank, seeds).cpu().mT).square().sum((1, 2))
+    assert kept.min() > 0.99 * torch.linalg.svdvals(grad)[:rank].square().sum()
 
 
 def test_depends_on_its_own_seed_alone_and_only_slightly_on_rounding(real_device):
