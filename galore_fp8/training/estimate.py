@@ -60,6 +60,8 @@ def estimate(config: Config, model: LlamaConfig) -> Parts:
             *_refreshing(sizes, held, cohort, passing, optimizer),
             *_refreshing(sizes, before_first_step, first, passing, optimizer),
         ]
+    if config.train.eval_sequences:
+        phases.append(held | passing | {"activations": 0})  # An evaluation runs outside any graph.
     peak = max(phases, key=lambda parts: sum(parts.values()))
     return {part: size for part, size in peak.items() if size} | {"cuBLAS and allocator": OVERHEAD}
 
