@@ -26,6 +26,10 @@ SMALLEST_SCALE = tl.constexpr(quantized.SMALLEST_SCALE)
 
 Operand = Tensor | Quantized  # what a GEMM reads, in either precision
 
+# Launch options. A transposed form needs all 128 rows of a block in one program.
+THIN_TILE = {"ROWS": 16, "num_warps": 4}
+SQUARE_TILE = {"ROWS": 128, "num_warps": 8, "maxnreg": 128}
+
 
 class Form(enum.Flag):
     NONE = 0
@@ -76,6 +80,12 @@ class Forms:
     def takes_kernel(self, device: torch.device) -> bool:
         return tier(device) >= (Tier.FP8 if self.is_fp8 else Tier.TRITON)
 
+    def takes_hopper_kernel(self, source: Tensor) -> bool:
+        """Whether `forms_hopper` can write these forms of values computed from `source`."""
+        has_both = self.rows is not None and self.columns is not None and self.rows.block == ROW_BLOCK
+        fits = has_both and self.plain is None and source.dtype == torch.bfloat16
+        return fits and tier(source.device) == Tier.HOPPER
+
     def fill_reference(self, x: Tensor, power_of_two: bool = False) -> None:
         """What `emit` does, in plain torch."""
         if self.plain is not None:
@@ -117,9 +127,15 @@ def tile_columns(block):
 
 
 @triton.jit
-def transposed(tile):
-    """The transpose of a square tile whose rows are in the order of `tile_rows`."""
-    return tl.reshape(tl.permute(tl.reshape(tile, (8, 16, 128)), (2, 1, 0)), (128, 128))
+def store_transposed(scaled, sink, batch, row_block, column_block):
+    """Write the transpose of a scaled fp32 tile [128, 128] whose rows are in the order of `tile_rows`."""
+    # The cast packs neighbouring registers. Splitting and joining makes those neighbours in the output, so
+    # no single bytes need moving afterwards, which ptxas 12.8 can miscompile.
+    even, odd = tl.split(tl.permute(tl.reshape(scaled, (4, 2, 16, 128)), (3, 2, 0, 1)))
+    scaled = tl.reshape(tl.join(even, odd), (128, 128))
+    store_values(
+        scaled, sink, batch, column_block * 128 + tl.arange(0, 128), tile_columns(row_block), sink[2]
+    )
 
 
 @triton.jit
@@ -142,11 +158,11 @@ def block_scale(amax, POWER_OF_TWO: tl.constexpr):
 
 
 @triton.jit
-def store_values(values, sink, batch, row, column, limit):
-    """Write E4M3 `values` [R, 128]. A sink's rows hold whole blocks, so only `row` has a limit."""
+def store_values(scaled, sink, batch, row, column, limit):
+    """Write `scaled` [R, 128] as E4M3. A sink's rows hold whole blocks, so only `row` has a limit."""
     data, _, height, stride, _, _ = sink
     start = data + (row.to(tl.int64) + batch * height) * stride
-    tl.store(start[:, None] + column[None, :], values, mask=(row < limit)[:, None])
+    tl.store(start[:, None] + column[None, :], scaled.to(tl.float8e4nv), mask=(row < limit)[:, None])
 
 
 @triton.jit
@@ -159,7 +175,7 @@ def store_scales(scale, sink, batch, row, block, limit):
 def store_rows(tile, sink, batch, row, block, limit, POWER_OF_TWO: tl.constexpr):
     """Quantize `tile` [R, 128] with one scale a row."""
     scale, inverse = block_scale(tl.max(tl.abs(tile), 1), POWER_OF_TWO)
-    store_values((tile * inverse[:, None]).to(tl.float8e4nv), sink, batch, row, tile_columns(block), limit)
+    store_values(tile * inverse[:, None], sink, batch, row, tile_columns(block), limit)
     store_scales(scale, sink, batch, row, block, limit)
 
 
@@ -167,12 +183,8 @@ def store_rows(tile, sink, batch, row, block, limit, POWER_OF_TWO: tl.constexpr)
 def store_columns(tile, sink, batch, row_block, column_block, POWER_OF_TWO: tl.constexpr):
     """Quantize `tile` [128, 128] with one scale a column, and write its transpose."""
     scale, inverse = block_scale(tl.max(tl.abs(tile), 0), POWER_OF_TWO)
-    values, column = (
-        transposed((tile * inverse[None, :]).to(tl.float8e4nv)),
-        column_block * 128 + tl.arange(0, 128),
-    )
-    store_values(values, sink, batch, column, tile_columns(row_block), sink[2])
-    store_scales(scale, sink, batch, column, row_block, sink[2])
+    store_transposed(tile * inverse[None, :], sink, batch, row_block, column_block)
+    store_scales(scale, sink, batch, column_block * 128 + tl.arange(0, 128), row_block, sink[2])
 
 
 @triton.jit
@@ -194,10 +206,14 @@ def emit(tile, row_block, column_block, plain, rows, columns):
 
 
 @triton.jit
-def load_tile(source, stride, row, column, height, width):
-    """Rows `row` and columns `column` of a row-major matrix in fp32, zero outside it."""
+def load_raw(source, stride, row, column, height, width):
+    """Rows `row` and columns `column` of a row-major matrix, zero outside it. `width` may be None."""
     inside = (row < height)[:, None]
     if width is not None:
         inside &= (column < width)[None, :]
-    pointers = source + row.to(tl.int64)[:, None] * stride + column[None, :]
-    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+    return tl.load(source + row.to(tl.int64)[:, None] * stride + column[None, :], mask=inside, other=0.0)
+
+
+@triton.jit
+def load_tile(source, stride, row, column, height, width):
+    return load_raw(source, stride, row, column, height, width).to(tl.float32)

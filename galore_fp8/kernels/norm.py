@@ -17,7 +17,8 @@ from galore_fp8.kernels.quantized import BLOCK
 
 TILE_ELEMENTS = 4096
 ELEMENTS_PER_WARP = 512
-BACKWARD_PROGRAMS_PER_SM = 3
+BACKWARD_ELEMENTS_PER_WARP = 256  # backward holds more of each
+BACKWARD_PROGRAMS_PER_SM = 2
 
 
 def add_rms_norm(
@@ -31,7 +32,7 @@ def add_rms_norm(
     direct = wanted & ~Form.COLUMNS | Form.PLAIN if Form.COLUMNS in wanted else wanted
     out = Forms.empty(hidden.shape, direct, hidden.new_empty(0, dtype=dtype))
     if out.takes_kernel(hidden.device):
-        tile = _tile(width)
+        tile = _tile(width, ELEMENTS_PER_WARP)
         add_rms_norm_kernel[(ceil_div(height, tile["ROWS"]),)](
             hidden, None if pending is None else pending.contiguous(), weight, total, inverse_rms,
             out.plain, out.sinks()[1], height, width, eps, **tile,
@@ -53,24 +54,25 @@ def rms_norm_backward(
     With n = x / rms(x) and g = w · dy: dx = (g − n · mean(g · n)) / rms(x) + `grad_stream`.
     """
     height, width = x.shape
-    grad_x = torch.empty_like(x)
+    grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
     out = Forms(grad_x, Forms.empty(x.shape, wanted & Form.ROWS, x).rows)
     if out.takes_kernel(x.device):
-        tile = _tile(width)
+        tile = _tile(width, BACKWARD_ELEMENTS_PER_WARP)
         programs = min(ceil_div(height, tile["ROWS"]), BACKWARD_PROGRAMS_PER_SM * multiprocessors(x.device))
         weight_terms = x.new_empty(programs, width, dtype=torch.float32)
         rms_norm_backward_kernel[(programs,)](
             grad_y.contiguous(), None if grad_stream is None else grad_stream.contiguous(), x, inverse_rms,
             weight, weight_terms, grad_x, out.sinks()[1], height, width, **tile,
         )  # fmt: skip
+        sum_rows_kernel[(ceil_div(width, 32),)](weight_terms, grad_weight, programs, width, num_warps=8)
     else:
         normal, scaled = x.float() * inverse_rms[:, None], grad_y.float() * weight.float()
         exact = (scaled - normal * (scaled * normal).mean(1, keepdim=True)) * inverse_rms[:, None]
         out.fill_reference(exact if grad_stream is None else exact + grad_stream)
-        weight_terms = grad_y.float() * normal
+        grad_weight.copy_((grad_y.float() * normal).sum(0))
     out = _completed(out, wanted)
     plain = None if out.plain is None else out.plain.to(grad_y.dtype)
-    return grad_x, weight_terms.sum(0).to(weight.dtype), Forms(plain, out.rows, out.columns)
+    return grad_x, grad_weight, Forms(plain, out.rows, out.columns)
 
 
 def _completed(direct: Forms, wanted: Form) -> Forms:
@@ -78,10 +80,10 @@ def _completed(direct: Forms, wanted: Form) -> Forms:
     return Forms(direct.plain if Form.PLAIN in wanted else None, direct.rows, columns)
 
 
-def _tile(width: int) -> dict[str, int]:
+def _tile(width: int, per_warp: int) -> dict[str, int]:
     padded = max(next_power_of_2(width), BLOCK)
     rows = max(TILE_ELEMENTS // padded, 1)
-    return {"ROWS": rows, "WIDTH": padded, "num_warps": min(rows * padded // ELEMENTS_PER_WARP, 32)}
+    return {"ROWS": rows, "WIDTH": padded, "num_warps": min(rows * padded // per_warp, 32)}
 
 
 @triton.jit
@@ -143,3 +145,12 @@ def rms_norm_backward_kernel(
             grad += passed
         _store_whole_rows(grad, row, height, width, grad_x, rows)
     tl.store(weight_terms + tl.program_id(0) * width + column, tl.sum(grad_weight, 0), mask=column < width)
+
+
+@triton.jit(do_not_specialize=["height"])
+def sum_rows_kernel(terms, total, height, width):
+    column = tl.program_id(0) * 32 + tl.arange(0, 32)
+    sums = tl.zeros((512, 32), tl.float32)
+    for first in range(0, height, 512):
+        sums += load_tile(terms, width, first + tl.arange(0, 512), column, height, width)
+    tl.store(total + column, tl.sum(sums, 0), mask=column < width)

@@ -7,22 +7,23 @@ from torch import Tensor
 
 from galore_fp8.kernels.dispatch import opaque
 from galore_fp8.kernels.forms import (
+    SQUARE_TILE,
+    THIN_TILE,
     Form,
     Forms,
     block_scale,
+    load_raw,
     store_columns,
     store_rows,
+    store_transposed,
     store_values,
     tile_columns,
     tile_rows,
-    transposed,
 )
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Quantized
 
-# (rows of a tile, warps). A transposed form or a square block needs all 128 rows in one program.
-THIN_TILE = (32, 4)
-SQUARE_TILE = (BLOCK, 8)
+COLUMNS_TILE = {"ROWS": BLOCK, "num_warps": 4}  # fewer warps have less to tell each other
 
 
 def quantize(x: Tensor, block: tuple[int, int] = ROW_BLOCK, *, power_of_two: bool = False) -> Quantized:
@@ -57,10 +58,15 @@ def quantize_into(x: Tensor, out: Forms, *, power_of_two: bool = False) -> None:
     if not out.takes_kernel(x.device):
         out.fill_reference(x, power_of_two)
         return
+    if out.takes_hopper_kernel(x) and x.dim() == 2 and x.stride(1) == 1 and not power_of_two:
+        from galore_fp8.kernels.forms_hopper import write_both_forms  # Gluon has no stand-in to import
+
+        write_both_forms(_load, _quantize_strip, (x, x.stride(0), *x.shape), [out])
+        return
     square = target.block == SQUARE_BLOCK
-    tile = SQUARE_TILE if square or out.columns else THIN_TILE
+    tile = SQUARE_TILE if square or (out.rows and out.columns) else COLUMNS_TILE if out.columns else THIN_TILE
     stack = x.reshape(-1, *x.shape[-2:])
-    _launch(stack, out, None, ceil_div(x.shape[-2], tile[0]), tile, square, power_of_two)
+    _launch(stack, out, None, ceil_div(x.shape[-2], tile["ROWS"]), tile, square, power_of_two)
 
 
 def quantize_groups(x: Tensor, spans: Tensor, wanted: Form) -> Forms:
@@ -102,7 +108,7 @@ def _launch(
     out: Forms,
     spans: Tensor | None,
     row_blocks: int,
-    tile: tuple[int, int],
+    tile: dict[str, int],
     square: bool,
     power_of_two: bool,
 ) -> None:
@@ -110,8 +116,20 @@ def _launch(
     _, rows, columns = out.sinks()
     quantize_kernel[(batches * row_blocks * ceil_div(width, BLOCK),)](
         stack, rows, columns, spans, height, width, row_blocks, *stack.stride(),
-        ROWS=tile[0], SQUARE=square, POWER_OF_TWO=power_of_two, num_warps=tile[1],
+        SQUARE=square, POWER_OF_TWO=power_of_two, **tile,
     )  # fmt: skip
+
+
+@triton.jit
+def _load(inputs, row, block, column):
+    return (load_raw(inputs[0], inputs[1], row, column, inputs[2], inputs[3]),)
+
+
+@triton.jit
+def _quantize_strip(values):
+    """E4M3 has no Inf, and the cast would saturate it. As a NaN it survives, and stays out of `max`."""
+    values = values.to(tl.float32)
+    return (tl.fma(values, 0.0, values),)
 
 
 @triton.jit(do_not_specialize=["row_blocks"])
@@ -131,25 +149,15 @@ def quantize_kernel(
     column = tile_columns(column_block)
     offset = row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
     inside = (row < last)[:, None] & (column < width)[None, :]
-    tile = tl.load(x + batch * batch_stride + offset, mask=inside, other=0.0).to(tl.float32)
-    # E4M3 has no Inf, and the cast would saturate it. As a NaN it survives the cast and stays out of `max`.
-    tile = tl.fma(tile, 0.0, tile)
+    (tile,) = _quantize_strip(tl.load(x + batch * batch_stride + offset, mask=inside, other=0.0))
 
     if SQUARE:
         scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 1), 0), POWER_OF_TWO)
-        values = (tile * inverse).to(tl.float8e4nv)
         if rows is not None:
-            store_values(values, rows, batch, row, column, rows[2])
+            store_values(tile * inverse, rows, batch, row, column, rows[2])
             _store_square_scale(scale, rows, batch, row_block, column_block)
         if columns is not None:
-            store_values(
-                transposed(values),
-                columns,
-                batch,
-                column_block * 128 + tl.arange(0, 128),
-                tile_columns(row_block),
-                columns[2],
-            )
+            store_transposed(tile * inverse, columns, batch, row_block, column_block)
             _store_square_scale(scale, columns, batch, column_block, row_block)
     else:
         if rows is not None:

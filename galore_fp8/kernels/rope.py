@@ -5,6 +5,7 @@ Matrices here are [tokens, heads × head size], of whole sequences one after ano
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,14 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import Tier, tier
-from galore_fp8.kernels.forms import Form, Forms, emit, load_tile, tile_columns, tile_rows
+from galore_fp8.kernels.forms import (
+    SQUARE_TILE,
+    THIN_TILE,
+    Form,
+    Forms,
+    emit,
+    load_raw,
+    tile_columns,
+    tile_rows,
+)
 from galore_fp8.kernels.language import ceil_div, next_power_of_2, round_up, tl, triton
 from galore_fp8.kernels.quantized import BLOCK
 
 PAIRS_PER_PROGRAM = 1024
-# (rows of a tile, warps) in backward. A transposed form needs 128 rows.
-THIN_TILE = (16, 4)
-SQUARE_TILE = (BLOCK, 8)
 
 
 class Rotary(NamedTuple):
@@ -55,17 +62,33 @@ def rope_in_place(q: Tensor, k: Tensor, rotary: Rotary) -> None:
 
 
 def rope_backward(grads: Sequence[Tensor], rotary: Rotary, wanted: Form) -> Forms:
-    """The gradients of q, k and v, the first two rotated back, side by side and each padded to 128 columns."""
+    """The gradients of q, k and v side by side, each padded to whole blocks, the first two rotated back."""
     grad_q, grad_k, grad_v = (grad.contiguous() for grad in grads)
-    height, (length, half) = len(grad_q), rotary.cos.shape
-    out = Forms.empty((height, sum(round_up(grad.shape[1], BLOCK) for grad in grads)), wanted, grad_q)
-    if out.takes_kernel(grad_q.device):
-        rows, warps = SQUARE_TILE if out.columns else THIN_TILE
-        blocks = sum(ceil_div(grad.shape[1], BLOCK) for grad in grads)
-        rope_backward_kernel[(ceil_div(height, rows) * blocks,)](
-            grad_q, grad_k, grad_v, *rotary, *out.sinks(), height, grad_q.shape[1], grad_k.shape[1], length,
-            HALF=half, ROWS=rows, num_warps=warps,
-        )  # fmt: skip
+    height, width = grad_q.shape[0], sum(round_up(grad.shape[1], BLOCK) for grad in grads)
+    out = Forms.empty((height, width), wanted, grad_q)
+    length, half = rotary.cos.shape
+    # How many columns stay adjacent in a head's other half and in the tables.
+    run = tl.constexpr(math.gcd(half, 16))
+    inputs = (
+        grad_q,
+        grad_k,
+        grad_v,
+        *rotary,
+        height,
+        grad_q.shape[1],
+        grad_k.shape[1],
+        length,
+        tl.constexpr(half),
+        run,
+    )
+    if out.takes_hopper_kernel(grad_q):
+        from galore_fp8.kernels.forms_hopper import write_both_forms  # Gluon has no stand-in to import
+
+        write_both_forms(_load_for_backward, _rope_backward, inputs, [out])
+    elif out.takes_kernel(grad_q.device):
+        tile = SQUARE_TILE if out.columns else THIN_TILE
+        blocks = width // BLOCK
+        rope_backward_kernel[(ceil_div(height, tile["ROWS"]) * blocks,)](inputs, *out.sinks(), blocks, **tile)
     else:
         inverse = Rotary(rotary.cos, -rotary.sin)
         parts = rotate(grad_q.float(), inverse), rotate(grad_k.float(), inverse), grad_v.float()
@@ -91,28 +114,42 @@ def rope_kernel(
 
 
 @triton.jit
-def rope_backward_kernel(
-    grad_q, grad_k, grad_v, cosines, sines, plain, rows, columns, height, q_width, k_width, length,
-    HALF: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    k_block = tl.cdiv(q_width, 128)
-    v_block = k_block + tl.cdiv(k_width, 128)
-    blocks = 2 * v_block - k_block
-    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    source, width, own_block = grad_q, q_width, block
+def _load_for_backward(inputs, row, block, column):
+    """Returns the values, those of each head's other half, cos and sin, and the sign that sin takes."""
+    grad_q, grad_k, grad_v, cosines, sines, height, q_width, k_width, length = inputs[:9]
+    HALF: tl.constexpr = inputs[9]
+    RUN: tl.constexpr = inputs[10]
+    k_block = (q_width + 127) // 128
+    v_block = k_block + (k_width + 127) // 128
+    source, width, first_block = grad_q, q_width, 0
     if block >= v_block:
-        source, width, own_block = grad_v, k_width, block - v_block
+        source, width, first_block = grad_v, k_width, v_block
     elif block >= k_block:
-        source, width, own_block = grad_k, k_width, block - k_block
-    row, column = row_block * ROWS + tile_rows(ROWS), tile_columns(own_block)
-    tile = load_tile(source, width, row, column, height, width)
-    if block < v_block:
-        RUN: tl.constexpr = min(HALF & -HALF, 8)  # this many columns stay adjacent in both of the next two
-        partner = column // (2 * HALF) * (2 * HALF) + (column + HALF) % (2 * HALF)
-        partner = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)
-        lane = tl.max_contiguous(tl.multiple_of(column % HALF, RUN), RUN)
-        other = load_tile(source, width, row, partner, height, width)
-        angle = (row % length * HALF)[:, None] + lane[None, :]
-        cos, sin = tl.load(cosines + angle).to(tl.float32), tl.load(sines + angle).to(tl.float32)
-        tile = tile * cos + other * tl.where((column % (2 * HALF) < HALF)[None, :], sin, -sin)
-    emit(tile, row_block, block, plain, rows, columns)
+        source, width, first_block = grad_k, k_width, k_block
+    column -= first_block * 128
+    partner = column // (2 * HALF) * (2 * HALF) + (column + HALF) % (2 * HALF)
+    partner = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)
+    lane = tl.max_contiguous(tl.multiple_of(column % HALF, RUN), RUN)
+    angle = (row % length * HALF)[:, None] + lane[None, :]
+    turns = block < v_block
+    return (
+        load_raw(source, width, row, column, height, width),
+        load_raw(source, width, row, partner, tl.where(turns, height, 0), width),
+        tl.load(cosines + angle, mask=turns, other=1.0),
+        tl.load(sines + angle, mask=turns, other=0.0),
+        tl.where(column % (2 * HALF) < HALF, 1.0, -1.0),
+    )
+
+
+@triton.jit
+def _rope_backward(own, other, cos, sin, sign):
+    return (
+        own.to(tl.float32) * cos.to(tl.float32) + other.to(tl.float32) * sin.to(tl.float32) * sign[None, :],
+    )
+
+
+@triton.jit
+def rope_backward_kernel(inputs, plain, rows, columns, blocks, ROWS: tl.constexpr):
+    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    loaded = _load_for_backward(inputs, row_block * ROWS + tile_rows(ROWS), block, tile_columns(block))
+    emit(_rope_backward(*loaded)[0], row_block, block, plain, rows, columns)

@@ -76,5 +76,5 @@ class _HeadLoss(torch.autograd.Function):
         grad_hidden, grad_norm, _ = rms_norm_backward(
             grad_normed * scale, None, hidden, inverse_rms, norm_weight, Form.NONE
         )
-        grad_weight = None if grad_weight is None else grad_weight * scale
+        grad_weight = None if grad_weight is None else grad_weight.mul_(scale)
         return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None

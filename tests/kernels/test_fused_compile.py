@@ -4,9 +4,11 @@ import torch
 from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.forms import Form
 from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.quantize import forms_of
+from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place
 from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
-from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for
+from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, shuffles_stack_pointer
 
 
 @pytest.mark.parametrize("architecture", [80, 90, *PORTABLE_ARCHITECTURES])
@@ -23,4 +25,12 @@ def test_the_kernels_between_the_gemms_compile(architecture):
         rope_in_place(x[:, :512], x[:, 512:], rotary)
         rope_backward([x, x, x], rotary, both)
         cross_entropy_in_place(x, torch.zeros(256, dtype=torch.long), inverse_rms, with_gradient=True)
-    assert len(kernels) == 7
+    assert len(kernels) == 8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("block", [ROW_BLOCK, SQUARE_BLOCK])
+def test_writing_both_forms_is_not_miscompiled(dtype, block):
+    with compile_for(90) as kernels:
+        forms_of(torch.empty(256, 256, dtype=dtype), Form.ROWS | Form.COLUMNS, block)
+    assert not shuffles_stack_pointer(kernels[0])

@@ -112,9 +112,10 @@ def test_power_of_two_scales_are_the_least_that_fit(device, block):
 
 
 @both_blocks
-@pytest.mark.parametrize("shape", [SHAPE, (107, 83), (2, *SHAPE)])
-def test_both_forms_from_one_pass(device, block, shape):
-    x = uneven(*shape, device=device).bfloat16()
+@pytest.mark.parametrize("shape", [SHAPE, (107, 83), (2, *SHAPE), (256, 384)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_both_forms_from_one_pass(device, block, shape, dtype):
+    x = uneven(*shape, device=device).to(dtype)
     forms = forms_of(x, Form.ROWS | Form.COLUMNS, block)
     assert_quantizes(forms.rows, x, block)
     assert_quantizes(forms.columns, x.mT, block)

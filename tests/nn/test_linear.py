@@ -30,7 +30,7 @@ def passes(function, leaves, grad):
 
 
 def rounded(x, block=(1, 128)):
-    return dequantize(quantize(x.cpu(), block)).double()
+    return dequantize(quantize(x, block)).double().cpu()
 
 
 def small_model():

@@ -4,6 +4,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from galore_fp8.nn import Llama, LlamaConfig, convert_to_fp8, fp8_mode
 from galore_fp8.ops import reuse_weights, watch_underflow
@@ -123,12 +124,13 @@ def test_each_weight_of_a_group_follows_its_own_subspace(exact):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_checkpointing_and_reuse_change_nothing(fused):
-    plain = gradients(convert_to_fp8(build(fused=fused)))
-    with reuse_weights():
-        lean = gradients(convert_to_fp8(build(fused=fused, activation_checkpointing=True)))
-    for name, value in plain.items():
-        torch.testing.assert_close(lean[name], value, rtol=0, atol=0)
+def test_checkpointing_and_reuse_change_nothing(real_device, fused):
+    plain = convert_to_fp8(build(real_device, fused=fused))
+    lean = convert_to_fp8(build(real_device, fused=fused, activation_checkpointing=True))
+    with sdpa_kernel(SDPBackend.MATH):  # the others sum with atomics on a GPU
+        expected = gradients(plain, real_device)
+        with reuse_weights():
+            torch.testing.assert_close(gradients(lean, real_device), expected, rtol=0, atol=0)
 
 
 def test_gradients_accumulate(real_device, exact):

@@ -60,3 +60,8 @@ def cuobjdump(kernel, option):
 def spilled_bytes(kernel):
     """The stack frame of a thread: what did not fit in registers."""
     return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage")).group(1))
+
+
+def shuffles_stack_pointer(kernel):
+    """ptxas 12.8's miscompilation of FP8 byte moves shows as the stack pointer, R1, read as data."""
+    return bool(re.search(r"(PRMT|F2FP).*\bR1\b", cuobjdump(kernel, "-sass")))

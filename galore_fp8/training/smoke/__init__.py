@@ -40,12 +40,14 @@ class Outcome:
 
 
 _BOTH = Form.ROWS | Form.COLUMNS
+_weight_quantizer = partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK)
 _FP8_CHECKS = [
     Check("quantize 1×128", "quantize", partial(gemms.quantizer, wanted=Form.ROWS, block=ROW_BLOCK)),
     Check(
         "quantize 1×128 both ways", "quantize", partial(gemms.quantizer, wanted=_BOTH, block=ROW_BLOCK), True
     ),
-    Check("quantize 128×128", "quantize", partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK), True),
+    Check("quantize 128×128", "quantize", _weight_quantizer, True),
+    Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
     Check("gemm forward", "gemm", gemms.forward, True),
     Check("gemm input gradient", "gemm", gemms.input_gradient),
     Check("gemm weight gradient", "gemm", gemms.weight_gradient, True),

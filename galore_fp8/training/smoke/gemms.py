@@ -26,8 +26,8 @@ from galore_fp8.training.smoke.trial import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERRO
 GROUPS = 4
 
 
-def quantizer(s: Setting, wanted: Form, block: tuple[int, int]) -> Trial:
-    x = s.normal(s.tokens if block == ROW_BLOCK else s.inner, s.width)
+def quantizer(s: Setting, wanted: Form, block: tuple[int, int], dtype: torch.dtype = torch.bfloat16) -> Trial:
+    x = s.normal(s.tokens if block == ROW_BLOCK else s.inner, s.width, dtype=dtype)
     call = functools.partial(forms_of, x, wanted, block)
     return Trial(x.shape, call, each_form(call(), x.float()), E4M3_ERROR)
 
