@@ -9,7 +9,8 @@ model:
 optim:
   moments: 8bit
   # Only the cohort that is due holds full gradients, so small cohorts lower the peak.
-  cohorts: 64
+  # Three to a layer: no two refreshes then fall on neighbouring steps, and each graph is ready in time.
+  cohorts: 96
 train:
   micro_batch_size: 1
   eval_sequences: 1

@@ -3,7 +3,6 @@ gradient: projected
 lr: 0.01
 scale: 0.25
 update_proj_gap: 25
-# With so short a gap, more cohorts would keep too many steps out of the CUDA graph.
 cohorts: 4
 carry_moments: true
 rule: orthogonal

@@ -125,6 +125,13 @@ class GaLoreAdamW(Optimizer):
         """Whether the coming step refreshes any bases. With projected gradients its backward then differs."""
         return any(matrix.due and matrix.param.requires_grad for matrix in self._matrices())
 
+    def cohorts(self) -> list[list[Tensor]]:
+        """The low-rank weights, in the sets whose refreshes fall on the same step of the gap."""
+        by_offset = defaultdict(list)
+        for matrix in self._matrices():
+            by_offset[matrix.offset].append(matrix.param)
+        return list(by_offset.values())
+
     def gradient_of(self, param: Tensor) -> Tensor | None:
         """Where backward has put this parameter's gradient: R, or `.grad` if it is plain, full or due."""
         bucket, slot = self._homes[param]

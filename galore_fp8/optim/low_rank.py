@@ -18,9 +18,14 @@ from galore_fp8.optim.step import derive_seed
 from galore_fp8.optim.update import update_weights
 
 # Gradients are refreshed together up to this size, which bounds the temporaries whatever the model's size.
-_REFRESH_ELEMENTS = 2**25
+_REFRESH_ELEMENTS = 3 * 2**23
 # Past 8, torch's batched triangular solve leaves cuBLAS's fast routine.
 _REFRESH_BATCH = 8
+
+
+def refresh_batch(elements: int) -> int:
+    """How many matrices of this size get their bases together."""
+    return max(1, min(_REFRESH_BATCH, _REFRESH_ELEMENTS // elements))
 
 
 class LowRankBucket(Bucket[Matrix]):
@@ -69,7 +74,7 @@ class LowRankBucket(Bucket[Matrix]):
         waiting = [
             (m, grad) for m in matrices if m.due and not m.refreshed and (grad := m.full_grad) is not None
         ]
-        size = max(1, min(_REFRESH_BATCH, _REFRESH_ELEMENTS // self.slots[0].param.numel()))
+        size = refresh_batch(self.slots[0].param.numel())
         for start in range(0, len(waiting), size):
             batch = dict(waiting[start : start + size])
             seeds = [derive_seed(self.group["seed"], matrix.steps, matrix.index) for matrix in batch]
@@ -79,6 +84,7 @@ class LowRankBucket(Bucket[Matrix]):
             )
             for i, matrix in enumerate(batch):
                 matrix.install(found.select(i))
+            del found  # Or it would lie beside the next batch's temporaries.
 
     def absorb(self, matrices: list[Matrix], finder: BasisFinder) -> None:
         """Where backward projects: add any full gradients to R, in new bases if due, and free them."""

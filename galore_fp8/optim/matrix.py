@@ -97,7 +97,7 @@ class Matrix(Slot):
             if new.right is not None and old.right is not None:
                 overlap = (old.right @ new.right.mT) ** order
                 moment, known = moment @ overlap, known * overlap.sum(0, keepdim=True)
-            return moment if order == 1 else moment + (1 - known).clamp(min=0) * fresh
+            return moment if order == 1 else moment.add_((1 - known).clamp(min=0) * fresh)
 
         return rotate
 

@@ -11,6 +11,7 @@ from galore_fp8.kernels.quantized import BLOCK
 from galore_fp8.nn import LlamaConfig
 from galore_fp8.ops.head import chunk_rows
 from galore_fp8.optim.layout import Layout
+from galore_fp8.optim.low_rank import refresh_batch
 from galore_fp8.training.build import load_data, model_config
 from galore_fp8.training.config import Config
 from galore_fp8.training.sizes import Sizes, basis_elements
@@ -20,8 +21,7 @@ Parts = dict[str, int]
 
 # The matrices that share an input, and so a GEMM: q, k, v; o; gate, up; down.
 _GROUPS = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
-# The optimizer takes matrices of one shape together, up to this many elements.
-_BATCH_ELEMENTS = 2**25
+_FULL_GRADIENTS = "full gradients of a refresh"
 # cuBLAS keeps 32 MiB for each thread and stream, and the allocator maps whole pages of 20 MiB.
 OVERHEAD = 200 * 2**20
 
@@ -46,29 +46,28 @@ def estimate(config: Config, model: LlamaConfig) -> Parts:
         "bases": sizes.bases,
     }
     passing = _forward_backward(sizes)
-    # A CUDA graph keeps its memory while anything else runs.
-    if prefers_graph(config, model.hidden_size):
-        held["CUDA graph"] = sum(passing.values())
     optimizer = {"optimizer's workspace": _optimizer_workspace(sizes)}
-    if not config.optim.projected:
-        phases = [held | optimizer, held if "CUDA graph" in held else held | passing]
-    else:
-        cohort = _full_gradients(sizes, min(config.optim.cohorts, config.optim.update_proj_gap))
+    optim, cohort, phases = config.optim, 0, []
+    if optim.projected:
+        cohort = _full_gradients(sizes, min(optim.cohorts, optim.update_proj_gap))
         first = _full_gradients(sizes, first_bases_passes(config, model.hidden_size))
         before_first_step = {part: held[part] for part in ("weights", "gradients", "bases")}
-        phases = [
-            *_refreshing(sizes, held, cohort, passing, optimizer),
-            *_refreshing(sizes, before_first_step, first, passing, optimizer),
-        ]
-    if config.train.eval_sequences:
-        phases.append(held | passing | {"activations": 0})  # An evaluation runs outside any graph.
+        phases += _refreshing(sizes, before_first_step, first, passing, optimizer)
+    if prefers_graph(config, model.hidden_size):
+        # The graphs keep their memory while anything else runs, unless a cap makes them yield to evaluation.
+        held |= passing | {_FULL_GRADIENTS: cohort}
+        phases.append(held | optimizer)
+        if config.train.memory_limit_gib is None:
+            phases.append(held | {"evaluation": _evaluation(sizes)})
+    else:
+        phases += _refreshing(sizes, held, cohort, passing, optimizer)
     peak = max(phases, key=lambda parts: sum(parts.values()))
     return {part: size for part, size in peak.items() if size} | {"cuBLAS and allocator": OVERHEAD}
 
 
 def _refreshing(sizes: Sizes, held: Parts, gradients: int, passing: Parts, optimizer: Parts) -> list[Parts]:
     """The phases of a step that forms `gradients` bytes of full gradients."""
-    full = {"full gradients of a refresh": gradients}
+    full = {_FULL_GRADIENTS: gradients}
     if sizes.config.train.micro_batches(1) > 1:
         return [held | passing | full, held | full | optimizer]
     # In a lone micro-batch they appear only as the activations go.
@@ -99,6 +98,22 @@ def _forward_backward(sizes: Sizes) -> Parts:
         "activations": round(tokens * saved),
         "workspace": round(workspace),
     }
+
+
+def _evaluation(sizes: Sizes) -> int:
+    """A forward pass that saves nothing. It peaks in the MLP or in the head."""
+    train, model = sizes.config.train, sizes.model
+    tokens = min(train.micro_batch_size, train.eval_sequences) * train.seq_len
+    if not tokens:
+        return 0
+    # Only the form that forward reads.
+    copies = [_copies(sizes, sizes.layouts[group]) / (2 if sizes.operand == 1 else 1) for group in _GROUPS]
+    stream = (3 * sizes.weight + 2 * sizes.compute) * model.hidden_size
+    stream += sizes.compute * (sizes.queries + 2 * sizes.keys)
+    layer = tokens * (stream + (2 * sizes.compute + _operand(sizes)) * model.intermediate_size)
+    head = _head_workspace(sizes, tokens) - sizes.weight * model.vocab_size * model.hidden_size
+    kept = model.num_hidden_layers * sum(copies) if train.reuse_weights else max(copies)
+    return round(kept + max(layer, head))
 
 
 def _operand(sizes: Sizes) -> float:
@@ -163,6 +178,8 @@ def _optimizer_workspace(sizes: Sizes) -> int:
     elements = largest.rows * largest.columns
     if optim.refresh == "svd":
         return 4 * (3 * elements + 4 * min(largest.rows, largest.columns) ** 2)
-    batch = max(1, min(8, _BATCH_ELEMENTS // elements))
-    finding = batch * (4 * elements + 4 * 8 * basis_elements(largest))
-    return max(finding, 4 * 6 * math.prod(largest.moment_shape))
+    batch, basis = refresh_batch(elements), basis_elements(largest)
+    is_copied = batch > 1 or sizes.weight == 4  # A lone BF16 gradient is read where it lies.
+    finding = batch * (is_copied * sizes.weight * elements + 4 * 8 * basis)
+    moments = 3 if optim.moments == "8bit" else 5
+    return max(finding, 4 * (moments * math.prod(largest.moment_shape) + 3 * basis))

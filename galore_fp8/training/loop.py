@@ -73,6 +73,7 @@ def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints
             last, signal = step == train.steps, stop.requested()
 
             if len(held_out) and (last or _every(train.eval_every, step)):
+                stepper.make_room()
                 monitor.catch_up(validation_loss(run, held_out))
                 stepper.pause_clock()
             if last or signal or guard.last_chance:

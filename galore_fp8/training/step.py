@@ -1,10 +1,11 @@
 """One optimizer step, queued on the device without waiting for it."""
 
 import contextlib
-import gc
+import functools
 import logging
 import math
 import time
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,12 +14,13 @@ from galore_fp8 import ops
 from galore_fp8.ops.subspace import subspace_of
 from galore_fp8.training.build import Run, learning_rate
 from galore_fp8.training.config import Config
+from galore_fp8.training.graphs import FullGradients, Graphs
 from galore_fp8.training.guards import Guard
 
 logger = logging.getLogger(__name__)
 
 # Tokens × width² of a micro-batch, up to which a layer takes less time to run than to launch.
-_LAUNCH_BOUND = 2**34
+_LAUNCH_BOUND = 2**36
 
 
 class Moment:
@@ -56,7 +58,7 @@ class Outcome:
 class Stepper:
     """`stepper(step)` trains on the batch of step number `step`, from 1.
 
-    Forward and backward of all micro-batches read and write fixed buffers, so they can be one CUDA graph.
+    A micro-batch's forward and backward read and write fixed buffers, so they can be a CUDA graph.
     """
 
     def __init__(self, run: Run, guard: Guard | None = None) -> None:
@@ -71,7 +73,10 @@ class Stepper:
         shape = (2, train.micro_batches(run.world.size), train.micro_batch_size, train.seq_len)
         self._tokens = torch.zeros(shape, dtype=torch.int64, device=device)
         self._loss = torch.zeros((), device=device)
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._slot = self._tokens[:, 0].clone(memory_format=torch.contiguous_format)  # What a graph reads.
+        self._graphs: Graphs | None = None
+        self._full_gradients: FullGradients | None = None
+        self._projected = [weight for weight in run.owned.parameters() if subspace_of(weight) is not None]
         self._last_end: Moment | None = None
         self._needs_bases = run.config.optim.projected
         if run.owned is run.model:
@@ -106,16 +111,17 @@ class Stepper:
         return outcome
 
     def forward_backward(self) -> None:
-        """Add up the gradients of the batch last loaded, and average them over the ranks."""
-        run, count = self.run, self._tokens.shape[1]
-        self._loss.zero_()
-        with run.parallel.step():
-            for index, (inputs, targets) in enumerate(zip(*self._tokens, strict=True)):
-                if index == count - 1:
-                    run.parallel.last_micro_batch()
-                loss = run.loss(inputs, targets) / count
-                loss.backward()
-                self._loss += loss.detach()
+        """Add up the gradients of the batch last loaded, and average them over the ranks.
+
+        It runs outside the graphs, and gives them up to have their memory.
+        """
+        self._drop_graphs()
+        self._run_eagerly()
+
+    def make_room(self) -> None:
+        """Before other passes through the model. Under a memory cap, they get the graphs' memory."""
+        if self.run.config.train.memory_limit_gib is not None:
+            self._drop_graphs()
 
     def pause_clock(self) -> None:
         """The time until the next step starts is no part of training."""
@@ -137,12 +143,12 @@ class Stepper:
         forms_full_gradients = run.config.optim.projected and run.optimizer.refresh_due
         watch = diagnose and run.precision == "fp8"
         diagnostics = {}
-        if self.uses_graph and not forms_full_gradients and not watch:
-            self._graph = self._graph or self._capture()
-            self._graph.replay()
+        if self.uses_graph and not watch:
+            self._run_graphs()
         else:
+            self._lend_gradients()
             with ops.watch_underflow() if watch else contextlib.nullcontext() as underflow:
-                self.forward_backward()
+                self._run_eagerly()
             if underflow is not None:
                 diagnostics["fp8_underflow"] = underflow.share()
         # With projected gradients, only a refresh has a full gradient to measure against.
@@ -151,23 +157,50 @@ class Stepper:
             diagnostics["energy_kept"] = energy
         return diagnostics
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        # A rehearsal compiles the kernels and fills the caches, outside the graph's own memory.
-        # It runs on the capture's stream, since cuBLAS and cuDNN set up a workspace for each stream.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self.forward_backward()
-        torch.cuda.current_stream().wait_stream(stream)
-        self.run.optimizer.zero_grad(set_to_none=False)
+    def _drop_graphs(self) -> None:
+        if self._graphs is not None:
+            torch.cuda.synchronize()
+            self._graphs = self._full_gradients = None
+            torch.cuda.empty_cache()
 
-        gc.collect()  # Collecting an earlier run's graph during the capture would end it.
-        graph = torch.cuda.CUDAGraph()
-        # A checkpoint's thread may call CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self.forward_backward()
-        logger.info("forward and backward run as one CUDA graph")
-        return graph
+    def _run_eagerly(self) -> None:
+        self._loss.zero_()
+        with self.run.parallel.step():
+            for index, tokens in enumerate(self._tokens.unbind(1), start=1):
+                if index == self._tokens.shape[1]:
+                    self.run.parallel.last_micro_batch()
+                self._micro_batch(tokens)
+
+    def _run_graphs(self) -> None:
+        run, micro_batches = self.run, self._tokens.transpose(0, 1)
+        micro_batch = functools.partial(self._micro_batch, self._slot)
+        if self._graphs is None:
+            self._graphs = Graphs(
+                run.parallel.step, run.config.train.reuse_weights and len(micro_batches) > 1
+            )
+            self._lend_gradients()
+            self._graphs.rehearse(micro_batch)
+            run.optimizer.zero_grad(set_to_none=False)
+            logger.info("each micro-batch runs as a CUDA graph")
+        due = self._lend_gradients()
+        self._loss.zero_()
+        self._graphs.run(tuple(map(id, due)), micro_batch, self._slot, micro_batches)
+
+    def _micro_batch(self, tokens: Tensor) -> None:
+        """`tokens` are the inputs and the targets, [2, sequences, tokens]."""
+        loss = self.run.loss(*tokens) / self._tokens.shape[1]
+        loss.backward()
+        self._loss += loss.detach()
+
+    def _lend_gradients(self) -> Sequence[Tensor]:
+        """With graphs, give the weights that are due a place for their gradients, and return them."""
+        if not (self.uses_graph and self._projected):
+            return []
+        self._full_gradients = self._full_gradients or FullGradients(self.run.optimizer.cohorts())
+        due = [w for w in self._projected if (subspace := subspace_of(w)) and subspace.refresh_due]
+        if due:
+            self._full_gradients.lend(due)
+        return due
 
 
 def first_bases_passes(config: Config, width: int) -> int:
@@ -178,12 +211,13 @@ def first_bases_passes(config: Config, width: int) -> int:
 
 
 def prefers_graph(config: Config, width: int) -> bool:
-    """Whether forward and backward are a CUDA graph when they run on one GPU."""
+    """Whether forward and backward are CUDA graphs when they run on one GPU."""
     train = config.train
     if config.parallel.strategy == "fsdp":
         return False
     if train.cuda_graph != "auto":
         return train.cuda_graph
-    # A graph keeps its activations' memory to itself, so a step outside it needs as much again.
-    saves_memory = train.memory_limit_gib is not None or config.model.activation_checkpointing
-    return not saves_memory and train.micro_batch_size * train.seq_len * width**2 <= _LAUNCH_BOUND
+    # Graphs keep their activations' memory to themselves, so a step with diagnostics needs as much again.
+    if train.diagnostics and train.memory_limit_gib is not None:
+        return False
+    return train.micro_batch_size * train.seq_len * width**2 <= _LAUNCH_BOUND

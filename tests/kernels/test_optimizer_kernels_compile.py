@@ -10,6 +10,7 @@ from galore_fp8.kernels.galore_step import galore_adam_step
 from galore_fp8.kernels.low_rank_update import low_rank_update
 from galore_fp8.kernels.matmul import matmul
 from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.recode import load_moments, store_moments
 from galore_fp8.kernels.residual import residual_terms
 from galore_fp8.kernels.rounding import Seeds
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes
@@ -30,6 +31,11 @@ def adam():
     adamw_update(list(grad), list(grad), [moments[0], moments[1]], step_size=0.1, decay=0.1, **options)
 
 
+def recode():
+    moments = Moments.zeros((64, 64), "8bit", "cpu")
+    store_moments(moments, *load_moments(moments), GUARDED["gain"])
+
+
 def update(N=2048, rank=512, residual=False):
     weights, left, right = list(empty(2, 2048, N)), empty(2, 2048, rank), empty(2, rank, N)
     terms = residual_terms(weights, left, right, side="right", boost=1) if residual else None
@@ -48,6 +54,7 @@ def product(M, a_dtype, b_dtype, **options):
 
 EVERYWHERE = {
     "adam": adam,
+    "recode": recode,
     "update": update,
     "fp32 step": functools.partial(step, 4096, 512, 512, FP32),
     "e4m3 × bf16": functools.partial(product, 64, BF16, torch.float8_e4m3fn),

@@ -52,6 +52,7 @@ def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
 @pytest.mark.parametrize("graph", ["false", "true"])
 def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
     overrides = f"{BASE} train.seq_len=256 train.micro_batch_size=256 train.cuda_graph={graph}".split()
+    overrides.append("train.eval_sequences=0")
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from galore_fp8.nn import FP8Linear
 from galore_fp8.training import device as device_module
+from galore_fp8.training import graphs
 from galore_fp8.training.build import build, learning_rate
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.monitor import flops_per_token
@@ -115,14 +116,40 @@ def restore_torch():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("restore_torch")
-@pytest.mark.parametrize("preset", ["galore_projected", "galore_full"])
-def test_a_cuda_graph_changes_no_bit(preset, tmp_path):
-    base = (f"optim={preset}", *WIDE, "precision=fp8", "train.grad_accum=2", "deterministic=true")
+@pytest.mark.parametrize(
+    ("case", "kept"),
+    [
+        ("train.grad_accum=3", 12),
+        ("train.grad_accum=3", 1),
+        ("train.grad_accum=1", 1),
+        ("train.grad_accum=2 train.reuse_weights=false model.activation_checkpointing=true", 1),
+        ("train.grad_accum=2 model.activation_checkpointing=true optim.cohorts=1", 12),
+        ("train.grad_accum=2 model.fused=false", 12),
+        ("train.grad_accum=2 optim.gradient=full", 12),
+    ],
+)
+def test_cuda_graphs_change_no_bit(case, kept, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "KEPT", kept)
+    base = (*WIDE, "precision=fp8", "deterministic=true", "train.steps=10", *case.split())
     eager, expected = take_steps(small_config(tmp_path, *base, "train.cuda_graph=false"))
     graphed, found = take_steps(small_config(tmp_path, *base))
     assert graphed.uses_graph and not eager.uses_graph
     assert [row["loss"] for row in found] == [row["loss"] for row in expected]
     torch.testing.assert_close(graphed.run.model.state_dict(), eager.run.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("restore_torch")
+def test_graphs_give_their_memory_back_and_go_on_as_before(tmp_path):
+    lean = ("optim.moments=8bit", "train.grad_accum=2", "train.memory_limit_gib=8")
+    config = small_config(tmp_path, *WIDE, "precision=fp8", "deterministic=true", *lean)
+    _, expected = take_steps(config)
+    stepper, found = take_steps(config, 4)
+    before = torch.cuda.memory_reserved()
+    stepper.make_room()
+    assert torch.cuda.memory_reserved() < before
+    found += [stepper(step).read() for step in range(5, 9)]  # The first of them refreshes.
+    assert [row["loss"] for row in found] == [row["loss"] for row in expected]
 
 
 @pytest.mark.gpu

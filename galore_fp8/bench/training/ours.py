@@ -10,6 +10,7 @@ from galore_fp8.training.build import build
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import GIB
 from galore_fp8.training.estimate import estimate
+from galore_fp8.training.graphs import KEPT
 from galore_fp8.training.sizes import MATRICES_PER_LAYER
 from galore_fp8.training.step import Stepper
 
@@ -29,13 +30,17 @@ def measure(job: Job) -> Row:
     config = job.config
     run = build(_hastened(config))
     stepper = Stepper(run)
-    steps = _time_steps(stepper, job.steps, FEWEST_SECONDS if run.world.device.type == "cuda" else 0.0)
+    seconds, untimed = FEWEST_SECONDS if run.world.device.type == "cuda" else 0.0, _untimed_steps(stepper)
+    steps = _time_steps(stepper, job.steps, seconds, untimed)
     if not all(step["applied"] for step in steps):
         raise FloatingPointError("a step was not finite")
-    plain, refreshing = ([s["seconds"] for s in steps[1:] if s["refreshes"] == kind] for kind in (0, 1))
+    plain, refreshing = ([s["seconds"] for s in steps[1 + untimed :] if s["refreshes"] == k] for k in (0, 1))
     row = speed(run.tokens_per_step, plain, refreshing, _cohorts(config) / config.optim.update_proj_gap)
     row |= memory(run.world.device)
-    row["estimated_gib"] = sum(estimate(config, run.model_config).values()) / GIB
+    if stepper.uses_graph:  # torch counts the memory that graphs work in as free.
+        row["allocated_gib"] = row["reserved_gib"]
+    unevaluated = replace(config, train=replace(config.train, eval_sequences=0))
+    row["estimated_gib"] = sum(estimate(unevaluated, run.model_config).values()) / GIB
     row |= {"loss": steps[-1]["loss"], "first_step_seconds": steps[0]["seconds"], "graph": stepper.uses_graph}
     if job.profile and plain and run.world.device.type == "cuda":
         number = len(steps) + 1
@@ -59,14 +64,29 @@ def _hastened(config: Config) -> Config:
     return replace(config, optim=replace(config.optim, update_proj_gap=gap))
 
 
-def _time_steps(stepper: Stepper, count: int, seconds: float) -> list[dict[str, float]]:
-    """The first step, then `count` plain ones and a refresh at least. Each is read a step late, as ever."""
+def _untimed_steps(stepper: Stepper) -> int:
+    """After the first step, those that capture graphs which a long run goes on using."""
+    config = stepper.run.config
+    if not (stepper.uses_graph and config.optim.projected):
+        return 0
+    # With more cohorts, captures are a lasting cost. They are timed, once there is a step to overlap.
+    return config.optim.update_proj_gap if _cohorts(config) < KEPT else 1
+
+
+def _time_steps(stepper: Stepper, count: int, seconds: float, untimed: int = 0) -> list[dict[str, float]]:
+    """The first step and `untimed` more, then `count` plain ones and a refresh at least, read a step late."""
     optimizer, has_refreshes = stepper.run.optimizer, _cohorts(stepper.run.config) > 0
     steps = [stepper(1).read() | {"refreshes": has_refreshes}]
     stepper.pause_clock()
     due: list[bool] = []
     pending, end = None, time.perf_counter() + seconds
-    while len(due) < count + has_refreshes or any(due) != has_refreshes or time.perf_counter() < end:
+    while (
+        len(due) < untimed + count + has_refreshes
+        or any(due[untimed:]) != has_refreshes
+        or time.perf_counter() < end
+    ):
+        if len(due) == untimed:
+            end = time.perf_counter() + seconds
         due.append(optimizer.refresh_due)
         queued = stepper(len(due) + 1)
         if pending is not None:

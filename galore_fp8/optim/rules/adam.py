@@ -7,6 +7,7 @@ from torch import Tensor
 
 from galore_fp8.kernels.adam import adam_direction
 from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.recode import load_moments, store_moments
 from galore_fp8.optim.rules.rule import Storage
 from galore_fp8.optim.step import Step
 
@@ -29,5 +30,6 @@ class Adam:
 
     def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
         moments = self.moments[index]
-        mean, square = moments.to_float()
-        moments.store(rotate(mean, 1), rotate(square, 2), gain=gain)
+        mean, square = load_moments(moments)
+        mean = rotate(mean, 1)  # The old one goes before the second's temporaries come.
+        store_moments(moments, mean, rotate(square, 2), gain)
