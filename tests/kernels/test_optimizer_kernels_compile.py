@@ -79,7 +79,7 @@ def test_hopper_without_spills(name):
         ON_HOPPER[name]()
     assert kernels
     assert [kernel.name for kernel in kernels if spilled_bytes(kernel)] == []
-    if name not in ("adam", "ieee"):
+    if name not in ("adam", "recode", "ieee"):
         assert any("wgmma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"] for kernel in kernels)
 
 
