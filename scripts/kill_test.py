@@ -13,11 +13,13 @@ import shutil
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -80,20 +82,25 @@ def _rank(rank: int, ranks: int, port: int, arguments: list[str], log: Path) -> 
         os.environ.update({name: str(value) for name, value in launch.items()})
         os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a kill would leak.
     with log.open("a") as stream:
         os.dup2(stream.fileno(), sys.stderr.fileno())
     sys.exit(galore_fp8(arguments))
 
 
-def kill(job: Job, chance: random.Random, steps: int, in_a_save: bool) -> bool:
-    """Kill the job in a random step, or in the save after it. Returns False if the job ended first."""
-    step = chance.randrange(steps)
-    job.wait_for(lambda: job.folder.exists() and len(read_metrics(job.folder)) >= step)
+def kill(job: Job, chance: random.Random, seconds: float, in_a_save: bool) -> bool:
+    """Kill the job within `seconds`, or in the next save. Returns False if the job ended first."""
+    moment = time.monotonic() + chance.uniform(0, seconds)
+    job.wait_for(lambda: time.monotonic() > moment)
     if in_a_save:
         job.wait_for(job.is_saving)
-    time.sleep(chance.uniform(0, 0.003 if in_a_save else 0.05))
+        time.sleep(chance.uniform(0, 0.003))
     for rank in chance.choice([job.ranks, [chance.choice(job.ranks)]]):
         rank.kill()
+    # As a launcher would: ranks that are still waiting to meet the dead one cannot know of its death.
+    for rank in job.ranks:
+        rank.join(0.1)
+        rank.terminate()
     job.wait_for()
     return any(rank.exitcode == -9 for rank in job.ranks)
 
@@ -111,13 +118,15 @@ def main() -> int:
     chance, matches, cut_saves = random.Random(options.seed), 0, 0
 
     with tempfile.TemporaryDirectory() as home:
-        tensors, losses = Job(Path(home, "whole"), options.ranks, overrides).result()
+        job, start = Job(Path(home, "whole"), options.ranks, overrides), time.monotonic()
+        tensors, losses = job.result()
+        seconds = time.monotonic() - start
         for trial in range(1, options.kills + 1):
             folder, killed = Path(home, f"killed_{trial}"), False
             while not killed:
                 shutil.rmtree(folder, ignore_errors=True)
                 job = Job(folder, options.ranks, overrides)
-                killed = kill(job, chance, len(losses), in_a_save=trial % 2 == 0)
+                killed = kill(job, chance, seconds, in_a_save=trial % 2 == 0)
             cut, logged = job.is_saving(), len(read_metrics(folder))
             found, found_losses = Job(folder, options.ranks, overrides).result()
             same = found_losses == losses and all(torch.equal(found[key], tensors[key]) for key in tensors)

@@ -121,7 +121,7 @@ class Checkpoints:
             ) from error
         size, seconds = sum(facts["bytes"] for facts in files.values()), time.perf_counter() - start
         logger.info(
-            "saved %s: %.2f GiB in %.1f s, after a pause of %.2f s", name, size / 2**30, seconds, stall
+            "saved %s: %.0f MiB in %.1f s, after a pause of %.2f s", name, size / 2**20, seconds, stall
         )
 
     def _commit(self, partial: Path, name: str, manifest: Manifest) -> None:
