@@ -1,5 +1,7 @@
 """The grouped FP8 GEMMs beside DeepGEMM's, whose masked kernel stands in for the offset layout."""
 
+from collections.abc import Callable
+
 import torch
 
 from galore_fp8.bench.rivals import OURS, Row, deep_gemm, measure, normal, pair, writing
@@ -30,13 +32,16 @@ def _measure(
     groups: int, rows: int, layouts: tuple[str, ...], K: int, N: int, device: torch.device
 ) -> list[Row]:
     x, weight = normal(groups, rows, K, device=device), normal(groups, N, K, device=device)
-    stacked, flat, b = quantize(x), quantize(x.flatten(0, 1)), quantize(weight, SQUARE_BLOCK)
+    # DeepGEMM's masked kernel writes whole tiles, so each group needs room for one.
+    room = max(rows, 128)
+    stacked = quantize(torch.nn.functional.pad(x, (0, 0, 0, room - rows)))
+    flat, b = quantize(x.flatten(0, 1)), quantize(weight, SQUARE_BLOCK)
     expected = x @ weight.mT
     counts = torch.full((groups,), rows, dtype=torch.int32, device=device)
     offsets = rows * torch.arange(groups + 1, dtype=torch.int32, device=device)
     indices = torch.arange(groups * rows, dtype=torch.int32, device=device) // rows
     ours = {
-        "masked": lambda out: masked_grouped_gemm(stacked, b, counts, out=out),
+        "masked": lambda out: masked_grouped_gemm(stacked, b, counts, out=out, expected_rows=rows),
         "offset": lambda out: grouped_gemm(flat, b, offsets, out=out.flatten(0, 1)),
         "contiguous": lambda out: contiguous_grouped_gemm(flat, b, indices, out=out.flatten(0, 1)),
     }
@@ -48,10 +53,15 @@ def _measure(
         else:
             peer.fp8_m_grouped_gemm_nt_masked(pair(stacked), pair(b), out, counts, rows)
 
+    def roomy(call: Callable[[torch.Tensor], object]) -> Callable[[], torch.Tensor]:
+        contender = writing(expected.new_empty(groups, room, N), call)
+        return lambda: contender()[:, :rows]
+
     def row(layout: str) -> Row:
-        contenders = {OURS: writing(expected, ours[layout]), "bf16": lambda: x @ weight.mT}
+        mine = roomy(ours[layout]) if layout == "masked" else writing(expected, ours[layout])
+        contenders = {OURS: mine, "bf16": lambda: x @ weight.mT}
         if peer:
-            contenders["deepgemm"] = writing(expected, lambda out: theirs(layout, out))
+            contenders["deepgemm"] = roomy(lambda out: theirs(layout, out))
         case = f"{layout}, {groups}×{rows}, K={K}, N={N}"
         return measure(case, contenders, expected, peers=("deepgemm",), flops=2 * groups * rows * N * K)
 

@@ -20,7 +20,8 @@ def cross_entropy_in_place(logits: Tensor, targets: Tensor, losses: Tensor, with
     elif rows:
         cross_entropy_kernel[(rows,)](
             logits, targets.contiguous(), losses, vocabulary, logits.stride(0),
-            IGNORED=IGNORED, GRADIENT=with_gradient, BLOCK=min(next_power_of_2(vocabulary), 8192), num_warps=16,
+            IGNORED=IGNORED, GRADIENT=with_gradient, BLOCK=min(next_power_of_2(vocabulary), 8192),
+            num_warps=16,
         )  # fmt: skip
 
 

@@ -82,9 +82,8 @@ class Forms:
 
     def takes_hopper_kernel(self, source: Tensor) -> bool:
         """Whether `forms_hopper` can write these forms of values computed from `source`."""
-        has_both = self.rows is not None and self.columns is not None and self.rows.block == ROW_BLOCK
-        fits = has_both and self.plain is None and source.dtype == torch.bfloat16
-        return fits and tier(source.device) == Tier.HOPPER
+        has_both = self.rows is not None and self.columns is not None and self.plain is None
+        return has_both and source.dtype == torch.bfloat16 and tier(source.device) == Tier.HOPPER
 
     def fill_reference(self, x: Tensor, power_of_two: bool = False) -> None:
         """What `emit` does, in plain torch."""
@@ -169,6 +168,12 @@ def store_values(scaled, sink, batch, row, column, limit):
 def store_scales(scale, sink, batch, row, block, limit):
     _, scales, _, _, stride, batch_stride = sink
     tl.store(scales + batch * batch_stride + block * stride + row, scale, mask=row < limit)
+
+
+@triton.jit
+def store_square_scale(scale, sink, batch, row_block, column_block):
+    _, scales, _, _, stride, batch_stride = sink
+    tl.store(scales + batch * batch_stride + row_block * stride + column_block, scale)
 
 
 @triton.jit

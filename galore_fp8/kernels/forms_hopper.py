@@ -13,9 +13,9 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from galore_fp8.kernels.forms import Forms, block_scale, store_scales, store_values
+from galore_fp8.kernels.forms import Forms, block_scale, store_scales, store_square_scale, store_values
 from galore_fp8.kernels.language import ceil_div
-from galore_fp8.kernels.quantized import BLOCK
+from galore_fp8.kernels.quantized import BLOCK, SQUARE_BLOCK
 
 STRIP = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [8, 1], [1, 0]))
 # [column, parked row], as `ldmatrix.trans` deals it out; and the same values as [column, row].
@@ -29,62 +29,118 @@ PARKED = gl.constexpr(
     )
 )
 TRANSPOSED = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
-REGISTERS = {1: 80, 2: 128, 3: 128}
+SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
 
-def write_both_forms(load: Any, compute: Any, inputs: tuple[Any, ...], outputs: Sequence[Forms]) -> None:
+def write_both_forms(
+    load: Any,
+    compute: Any,
+    inputs: tuple[Any, ...],
+    outputs: Sequence[Forms],
+    *,
+    registers: int,
+    ahead: int = 1,
+) -> None:
     """Fill `outputs`, of one shape. All have `columns`, and those with `rows` come first.
 
     Args:
-        load: A Triton function (inputs, row, block, column) -> the tensors that a strip needs. It is called
-            a strip ahead, and must give zeros for rows past the end.
+        load: A Triton function (inputs, row, block, column) -> the tensors that a strip needs, with zeros
+            past the edges.
         compute: A Triton function of those tensors -> one fp32 strip for each output.
+        registers: For each thread, which decides how many tiles an SM has in flight.
+        ahead: How many of a tile's four strips are loaded before their turn.
     """
-    sinks = [forms.sinks() for forms in outputs]
+    rows = tuple(forms.sinks()[1] for forms in outputs if forms.rows)
+    columns = tuple(forms.sinks()[2] for forms in outputs)
     assert outputs[0].rows is not None
     height, width = outputs[0].rows.shape
-    both_forms_kernel[(ceil_div(height, BLOCK) * ceil_div(width, BLOCK),)](
-        inputs, tuple(rows for _, rows, _ in sinks if rows), tuple(columns for _, _, columns in sinks), width,
-        LOAD=load, COMPUTE=compute, num_warps=8, maxnreg=REGISTERS[len(outputs)],
-    )  # fmt: skip
+    grid, options = (
+        (ceil_div(height, BLOCK) * ceil_div(width, BLOCK),),
+        {"num_warps": 8, "maxnreg": registers},
+    )
+    if outputs[0].rows.block == SQUARE_BLOCK:
+        quantize_squares_kernel[grid](inputs, *rows, *columns, width, load, compute, **options)
+    else:
+        both_forms_kernel[grid](inputs, rows, columns, width, load, compute, ahead, **options)
+
+
+@gluon.jit
+def _tile_of_program(width):
+    return gl.program_id(0) // gl.cdiv(width, 128), gl.program_id(0) % gl.cdiv(width, 128)
+
+
+@gluon.jit
+def _row_parked_at(place):
+    """In this order, `ldmatrix` gives each thread 16 adjacent rows."""
+    return (place & 0b1000001) + (place & 0b110) * 8 + (place & 0b111000) // 4
 
 
 @gluon.jit
 def _rows_of(strip):
-    """The tile's rows that are parked from row 32 × `strip` on, so that a thread reads back 16 adjacent ones."""
-    parked = strip * 32 + gl.arange(0, 32, gl.SliceLayout(1, STRIP))
-    return (parked & 0b1000001) + (parked & 0b110) * 8 + (parked & 0b111000) // 4
+    return _row_parked_at(strip * 32 + gl.arange(0, 32, gl.SliceLayout(1, STRIP)))
 
 
-@gluon.jit(repr=lambda launch: launch.constants["COMPUTE"].__name__.strip("_") + "_both_forms")
-def both_forms_kernel(inputs, rows, columns, width, LOAD: gl.constexpr, COMPUTE: gl.constexpr):
-    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+@gluon.jit
+def _write_strip(tiles, strip, parked, rows, row_block, block, across):
+    row = row_block * 128 + _rows_of(strip)
+    for i in gl.static_range(len(parked)):
+        parked[i].index(strip).store(tiles[i].to(gl.bfloat16))
+    for i in gl.static_range(len(rows)):
+        scale, inverse = block_scale(gl.max(gl.abs(tiles[i]), 1), False)
+        store_values(tiles[i] * inverse[:, None], rows[i], 0, row, across, rows[i][2])
+        store_scales(scale, rows[i], 0, row, block, rows[i][2])
+
+
+def _name_in_profiles(launch: Any) -> str:
+    return launch.constants["COMPUTE"].__name__.strip("_") + "_both_forms"
+
+
+@gluon.jit(repr=_name_in_profiles)
+def both_forms_kernel(
+    inputs, rows, columns, width, LOAD: gl.constexpr, COMPUTE: gl.constexpr, AHEAD: gl.constexpr
+):
     parked = ()
     for _ in gl.static_range(len(columns)):
         parked += (gl.allocate_shared_memory(gl.bfloat16, [4, 32, 128], SWIZZLED),)
-    row_block, block = gl.program_id(0) // gl.cdiv(width, 128), gl.program_id(0) % gl.cdiv(width, 128)
+    row_block, block = _tile_of_program(width)
     across = block * 128 + gl.arange(0, 128, gl.SliceLayout(0, STRIP))
 
-    upcoming = LOAD(inputs, row_block * 128 + _rows_of(0), block, across)
-    for strip in range(4):
-        loaded = upcoming
-        if strip < 3:
-            upcoming = LOAD(inputs, row_block * 128 + _rows_of(strip + 1), block, across)
-        tiles = COMPUTE(*loaded)
-        row = row_block * 128 + _rows_of(strip)
-        for i in gl.static_range(len(columns)):
-            parked[i].index(strip).store(tiles[i].to(gl.bfloat16))
-        for i in gl.static_range(len(rows)):
-            scale, inverse = block_scale(gl.max(gl.abs(tiles[i]), 1), False)
-            store_values(tiles[i] * inverse[:, None], rows[i], 0, row, across, rows[i][2])
-            store_scales(scale, rows[i], 0, row, block, rows[i][2])
+    loaded = ()
+    for strip in gl.static_range(-AHEAD, 4):
+        if strip + AHEAD < 4:
+            loaded += (LOAD(inputs, row_block * 128 + _rows_of(strip + AHEAD), block, across),)
+        if strip >= 0:
+            _write_strip(COMPUTE(*loaded[strip]), strip, parked, rows, row_block, block, across)
 
     column = block * 128 + gl.arange(0, 128, gl.SliceLayout(1, TRANSPOSED))
     along = row_block * 128 + gl.arange(0, 128, gl.SliceLayout(0, TRANSPOSED))
     for i in gl.static_range(len(columns)):
-        tile = parked[i]._reinterpret(gl.bfloat16, [128, 128], SWIZZLED).permute((1, 0)).load(PARKED)
-        tile = tile.reshape((128, 2, 8, 4, 2)).permute((0, 1, 3, 2, 4)).reshape((128, 128))
-        tile = gl.convert_layout(tile, TRANSPOSED, assert_trivial=True).to(gl.float32)
+        tile = _transposed(parked[i]._reinterpret(gl.bfloat16, [128, 128], SWIZZLED))
         scale, inverse = block_scale(gl.max(gl.abs(tile), 1), False)
         store_values(tile * inverse[:, None], columns[i], 0, column, along, columns[i][2])
         store_scales(scale, columns[i], 0, column, row_block, columns[i][2])
+
+
+@gluon.jit
+def _transposed(parked):
+    tile = parked.permute((1, 0)).load(PARKED)
+    tile = tile.reshape((128, 2, 8, 4, 2)).permute((0, 1, 3, 2, 4)).reshape((128, 128))
+    return gl.convert_layout(tile, TRANSPOSED, assert_trivial=True).to(gl.float32)
+
+
+@gluon.jit
+def quantize_squares_kernel(inputs, rows, columns, width, LOAD: gl.constexpr, COMPUTE: gl.constexpr):
+    """One scale serves the whole tile, so here it cannot go in strips."""
+    row_block, block = _tile_of_program(width)
+    row = row_block * 128 + _row_parked_at(gl.arange(0, 128, gl.SliceLayout(1, STRIP)))
+    across = block * 128 + gl.arange(0, 128, gl.SliceLayout(0, STRIP))
+    (tile,) = COMPUTE(*LOAD(inputs, row, block, across))
+    parked = gl.allocate_shared_memory(gl.bfloat16, [128, 128], SWIZZLED, tile.to(gl.bfloat16))
+    scale, inverse = block_scale(gl.max(gl.max(gl.abs(tile), 1), 0), False)
+    store_values(parked.load(STRIP).to(gl.float32) * inverse, rows, 0, row, across, rows[2])
+    store_square_scale(scale, rows, 0, row_block, block)
+
+    column = block * 128 + gl.arange(0, 128, gl.SliceLayout(1, TRANSPOSED))
+    along = row_block * 128 + gl.arange(0, 128, gl.SliceLayout(0, TRANSPOSED))
+    store_values(_transposed(parked) * inverse, columns, 0, column, along, columns[2])
+    store_square_scale(scale, columns, 0, block, row_block)

@@ -1,4 +1,4 @@
-"""The blockwise FP8 GEMM: out = A Bᵀ, with the partial sum of every 128 elements of K scaled and added in fp32."""
+"""The blockwise FP8 GEMM: out = A Bᵀ, with the sum over each 128 elements of K scaled and added in fp32."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from galore_fp8.kernels.dispatch import Tier, multiprocessors, opaque, tier
 from galore_fp8.kernels.gemm_portable import launch_portable
 from galore_fp8.kernels.gemm_reference import gemm_reference
 from galore_fp8.kernels.gemm_schedule import Layout, Problem
-from galore_fp8.kernels.gemm_tiles import Tiling, choose_tiling
+from galore_fp8.kernels.gemm_tiles import Tiling, choose_tiling, first_launch_rows
 from galore_fp8.kernels.language import ceil_div, round_up, tl, triton
 from galore_fp8.kernels.quantized import BLOCK, E4M3, ROW_BLOCK, SQUARE_BLOCK, Quantized
 
@@ -117,11 +117,23 @@ def _gemm(
         gemm_reference(problem)
         return
     M, N, K, _, _ = problem.sizes
-    groups = max(len(problem.out), len(b.data))
+    first = first_launch_rows(M, N, K, b_block == 1, multiprocessors(out.device)) if layout == "dense" else M
+    if first == M:
+        _run(problem, group_rows)
+        return
+    for rows in (slice(0, first), slice(first, M)):
+        part = Quantized(a.data[:, rows], a.scale[:, rows], ROW_BLOCK)
+        _run(dataclasses.replace(problem, a=part, out=problem.out[:, rows]), rows.stop - rows.start)
+
+
+def _run(problem: Problem, group_rows: int) -> None:
+    out, layout = problem.out, problem.layout
+    M, N, K, _, matrices = problem.sizes
+    groups = max(out.shape[0], matrices)
     depth = K // groups if layout == "depth" else K
-    processors = multiprocessors(out.device)
+    row_scaled, processors = problem.b.block == ROW_BLOCK, multiprocessors(out.device)
     tiling, splits = choose_tiling(
-        max(group_rows, 1), N, depth, groups, b_block == 1, processors, layout == "dense"
+        max(group_rows, 1), N, depth, groups, row_scaled, processors, layout == "dense"
     )
     if splits == 1:
         _launch(problem, tiling)
@@ -130,12 +142,12 @@ def _gemm(
     partials = out.new_empty((splits, round_up(M, BLOCK), round_up(N, 16)), dtype=torch.float32)[:, :M, :N]
     _launch(dataclasses.replace(problem, out=partials, accumulate=False), tiling)
     fp8_gemm_sum_shares[(ceil_div(M, 8), ceil_div(N, BLOCK))](
-        partials, out, M, N, splits, *partials.stride()[:2], *out.stride(), ACCUMULATE=accumulate
+        partials, out, M, N, splits, *partials.stride()[:2], *out.stride()[1:], ACCUMULATE=problem.accumulate
     )
 
 
 def _stack(x: Tensor) -> Tensor:
-    return x if x.dim() == 3 else x[None]
+    return x if x.dim() == 3 else x.unsqueeze(0)
 
 
 def _launch(problem: Problem, tiling: Tiling) -> None:

@@ -1,91 +1,97 @@
 """The blockwise FP8 GEMM for Hopper: a persistent, warp-specialised Gluon kernel.
 
-One warp streams blocks of K into a ring of shared-memory stages by TMA. One or two warpgroups each own a
-slab of 64 rows: they multiply a block on the tensor cores, 128 columns (a panel) at a time, and promote
-the partial sum into fp32 with its scales. While one warpgroup promotes, the other keeps the tensor cores
-busy. Dense, grouped and split-K launches differ only in their spans (see `gemm_schedule`).
+One warp streams blocks of K into a ring of shared-memory stages by TMA. One or two warpgroups multiply
+them on the tensor cores, a panel of 64 × 128 at a time, and promote each partial sum into fp32 with its
+scales. While one warpgroup promotes, the other keeps the tensor cores busy. So that this is enough,
+everything else that a warpgroup does, storing its last panel included, waits until a product is in flight.
+
+Dense, grouped and split-K launches differ only in their spans (see `gemm_schedule`). `PLAN` holds the
+fields of a `Tiling`, and those that `gemm_hopper_launch` adds.
 """
 
 from __future__ import annotations
 
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from galore_fp8.kernels.gemm_hopper_store import store_panel
 from galore_fp8.kernels.gemm_schedule import span_at, span_count, span_tiles, tile_at
+from galore_fp8.kernels.gluon_compat import tma_load, warpgroup_barrier
 
-# Triton 3.8 renamed the copies and 3.9 dropped the old names.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-@builtin
-def _tma_add(descriptor, coordinates, source, _semantic=None):
-    """Triton 3.6 compiles TMA's reducing store, and has no Gluon name for it."""
-    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
-    _semantic.builder.create_async_tma_reduce(add, descriptor.handle, coordinates, source.handle)
-
-
-tma_add = getattr(tma, "async_atomic_add", _tma_add)
+# Named barriers, past those that Triton uses. Unlike an mbarrier, one takes each warp's arrival alone.
+TURN = gl.constexpr(6)  # one a warpgroup: it may start a product
+EMPTY = gl.constexpr(8)  # one a stage: it may be refilled
 
 
 @gluon.jit
-def _advance(stage, phase, STAGES: gl.constexpr):
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+def _arrive(barrier, THREADS: gl.constexpr):
+    gl.inline_asm_elementwise(
+        "bar.arrive $1, $2;", "=r,r,r,~{memory}", [barrier, THREADS], gl.int32, False, 1
+    )
 
 
 @gluon.jit
-def _produce(
-    sources, ring, sizes, bounds, owners,
-    LAYOUT: gl.constexpr, ZERO_REST: gl.constexpr, SLABS: gl.constexpr, PANELS: gl.constexpr,
-    BAND: gl.constexpr, ROW_SCALED: gl.constexpr,
-):  # fmt: skip
+def _wait(barrier, THREADS: gl.constexpr):
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r,~{memory}", [barrier, THREADS], gl.int32, False, 1)
+
+
+@gluon.jit
+def _produce(sources, ring, work, PLAN: gl.constexpr):
     a, b, a_scale, b_scale, a_scale_stride, b_scale_stride = sources
-    a_ring, b_ring, a_scale_ring, b_scale_ring, full, empty = ring
+    a_ring, b_ring, a_scale_ring, b_scale_ring, full = ring
+    sizes, bounds, owners = work
     M, N, K, spans, _ = sizes
-    BYTES: gl.constexpr = SLABS * 64 * (128 + 4) + PANELS * 128 * (128 + 4 * ROW_SCALED)
+    SLABS: gl.constexpr = PLAN.warpgroups * PLAN.down
+    BYTES: gl.constexpr = SLABS * 64 * (128 + 4) + PLAN.across * 128 * (128 + 4 * PLAN.row_scaled)
+    one = gl.arange(0, 1, gl.BlockedLayout([1], [32], [1], [0]))
+    blocks = gl.cdiv(K, 128)
     tile = gl.program_id(0)
     stage = 0
-    phase = 1
     for span in range(span_count(spans, owners)):
         first, last, k_first, k_last, a_index, b_index, _out = span_at(
-            span, sizes, bounds, owners, LAYOUT, ZERO_REST
+            span, sizes, bounds, owners, PLAN.layout, PLAN.zero_rest
         )
-        origin, down, across = span_tiles(first, last, N, 64 * SLABS, 128 * PANELS)
+        origin, down, across = span_tiles(first, last, N, 64 * SLABS, 128 * PLAN.across)
         while tile < down * across:
-            tile_row, tile_column = tile_at(tile, down, across, BAND)
-            row, column = origin + tile_row * 64 * SLABS, tile_column * 128 * PANELS
+            tile_row, tile_column = tile_at(tile, down, across, PLAN.band)
+            row, column = origin + tile_row * 64 * SLABS, tile_column * 128 * PLAN.across
             for block in range(k_first, k_last):
-                mbarrier.wait(empty.index(stage), phase)
+                # One scale a panel is too little for TMA, and this warp has the time to fetch it.
+                scales = ()
+                for i in gl.static_range(0 if PLAN.row_scaled else PLAN.across):
+                    at = b_index * gl.cdiv(N, 128) + gl.minimum(column + 128 * i, N - 1) // 128
+                    scales += (gl.load(b_scale + at * blocks + block + one),)
+                _wait(EMPTY + stage, 128 * PLAN.warpgroups + 32)
+                for i in gl.static_range(len(scales)):
+                    b_scale_ring.index(stage * PLAN.across + i).store(scales[i])
                 arrived = full.index(stage)
                 mbarrier.expect(arrived, BYTES)
-                for slab in gl.static_range(SLABS):
-                    slot, at = stage * SLABS + slab, row + 64 * slab
+                for i in gl.static_range(SLABS):
+                    slot, at = stage * SLABS + i, row + 64 * i
                     tma_load(a, [a_index * M + at, block * 128], arrived, a_ring.index(slot))
-                    at += (a_index * gl.cdiv(K, 128) + block) * a_scale_stride
+                    at += (a_index * blocks + block) * a_scale_stride
                     tma_load(a_scale, [at], arrived, a_scale_ring.index(slot))
-                for panel in gl.static_range(PANELS):
-                    slot, at = stage * PANELS + panel, column + 128 * panel
+                for i in gl.static_range(PLAN.across):
+                    slot, at = stage * PLAN.across + i, column + 128 * i
                     tma_load(b, [b_index * N + at, block * 128], arrived, b_ring.index(slot))
-                    if ROW_SCALED:
-                        at += (b_index * gl.cdiv(K, 128) + block) * b_scale_stride
+                    if PLAN.row_scaled:
+                        at += (b_index * blocks + block) * b_scale_stride
                         tma_load(b_scale, [at], arrived, b_scale_ring.index(slot))
-                stage, phase = _advance(stage, phase, full.shape[0])
+                stage = gl.where(stage == PLAN.stages - 1, 0, stage + 1)
             tile += gl.num_programs(0)
         tile -= down * across
+    for stage in range(PLAN.stages):  # leave no barrier half reached
+        _wait(EMPTY + stage, 128 * PLAN.warpgroups + 32)
 
 
 @gluon.jit
 def _promote(total, partial, a_scale, b_scale, ROW_SCALED: gl.constexpr):
-    """total += partial × scales. Impure, or the compiler sinks it past the next product and spills."""
+    """total + partial × scales. Impure, or the compiler sinks it past the next product and spills."""
     if ROW_SCALED:
         return gl.inline_asm_elementwise(
-            "{ .reg .f32 scale; mul.f32 scale, $2, $3; fma.rn.f32 $0, $1, scale, $4; }", "=f,f,f,f,0",
+            "{ .reg .f32 scaled; mul.f32 scaled, $1, $3; fma.rn.f32 $0, scaled, $2, $4; }", "=f,f,f,f,0",
             [partial, a_scale[:, None], b_scale[None, :], total], gl.float32, is_pure=False, pack=1,
         )  # fmt: skip
     else:
@@ -96,289 +102,156 @@ def _promote(total, partial, a_scale, b_scale, ROW_SCALED: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(
-    ring, stage, phase, b_scale, scale_rows, k_first, k_last,
-    SLAB: gl.constexpr, SLABS: gl.constexpr, PANELS: gl.constexpr, ROW_SCALED: gl.constexpr,
-    A_IN_REGISTERS: gl.constexpr,
-):  # fmt: skip
-    """The main loop: one slab of one tile. Returns its panels [64, 128] and the place in the ring."""
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
-    a_ring, b_ring, a_scale_ring, b_scale_ring, full, empty = ring
-    totals = (gl.zeros((64, 128), gl.float32, MMA),) * PANELS
-    partial = gl.zeros((64, 128), gl.float32, MMA)
-    # False, but not to the compiler: every product then reuses the registers of `partial`.
-    keep_partial = k_last < 0
-    if not ROW_SCALED:
-        upcoming = [gl.load(b_scale + at + k_first, mask=k_first < k_last) for at in scale_rows]
-    for block in range(k_first, k_last):
-        if not ROW_SCALED:
-            panel_scales = upcoming
-        mbarrier.wait(full.index(stage), phase)
-        left = a_ring.index(stage * SLABS + SLAB)
-        if A_IN_REGISTERS:
-            left = left.load(gl.DotOperandLayout(0, MMA, 4))
-        promoted = ()
-        for panel in gl.static_range(PANELS):
-            right = b_ring.index(stage * PANELS + panel).permute((1, 0))
-            product = hopper.warpgroup_mma(left, right, partial, use_acc=keep_partial, is_async=True)
-            # The scales load while the tensor cores work.
-            if panel == 0:
-                row_scale = a_scale_ring.index(stage * SLABS + SLAB).load(gl.SliceLayout(1, MMA))
-                if not ROW_SCALED:
-                    upcoming = [
-                        gl.load(b_scale + at + gl.minimum(block + 1, k_last - 1)) for at in scale_rows
-                    ]
-            if ROW_SCALED:
-                column_scale = b_scale_ring.index(stage * PANELS + panel).load(gl.SliceLayout(0, MMA))
-            else:
-                column_scale = panel_scales[panel]
-            partial = hopper.warpgroup_mma_wait(0, deps=[product])
-            if panel == PANELS - 1:
-                mbarrier.arrive(empty.index(stage))
-            promoted += (_promote(totals[panel], partial, row_scale, column_scale, ROW_SCALED),)
-        totals = promoted
-        stage, phase = _advance(stage, phase, full.shape[0])
-    return totals, stage, phase
+def _slots(stage, panel: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr):
+    """Where in the rings a panel's operands and scales are."""
+    a_slot = (stage * PLAN.warpgroups + GROUP) * PLAN.down + panel % PLAN.down
+    return a_slot, stage * PLAN.across + panel % PLAN.across
 
 
 @gluon.jit
-def _halves(x):
-    return x.reshape((x.shape[0], 2, x.shape[1] // 2)).permute((0, 2, 1)).split()
-
-
-@gluon.jit
-def _pieces(panel, WIDTH: gl.constexpr):
-    left, right = _halves(panel)
-    if WIDTH == 64:
-        return left, right
-    else:
-        return _halves(left) + _halves(right)
-
-
-@gluon.jit
-def _store_masked(
-    staged, target, row, column, first, last, N, ACCUMULATE: gl.constexpr, VECTOR: gl.constexpr
+def _multiply_block(
+    state, ring, output, held_place, more, GROUP: gl.constexpr, PLAN: gl.constexpr, FIRST: gl.constexpr
 ):
-    """Copy a staged piece with ordinary stores: for a group's edge, or an output that TMA cannot address."""
-    out, stride = target
-    WIDTH: gl.constexpr = staged.shape[1]
-    LANES: gl.constexpr = min(WIDTH // VECTOR, 32)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])
-    columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-    for start in gl.static_range(0, 64, 16):
-        rows = row + start + gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
-        pointers = out + rows.to(gl.int64)[:, None] * (stride // VECTOR * VECTOR) + columns[None, :]
-        inside = ((rows >= first) & (rows < last))[:, None] & (columns < N // VECTOR * VECTOR)[None, :]
-        values = staged.slice(start, 16).load(LAYOUT)
-        if ACCUMULATE:
-            values = values.to(gl.float32) + gl.load(pointers, mask=inside).to(gl.float32)
-        gl.store(pointers, values, mask=inside)
+    """Add a block of K that has arrived to the totals, and if there is `more`, wait for the next.
+
+    A tile's `FIRST` block starts from zero, after storing the last total, which is the tile before's.
+    Any other finds its first panel's scales in `state`.
+    """
+    a_ring, b_ring, a_scale_ring, b_scale_ring, full = ring
+    stage, phase, totals, partial, a_scale, b_scale = state
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, partial.type.layout)
+    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, partial.type.layout) if PLAN.row_scaled else BY_ROW
+    LAST: gl.constexpr = len(totals) - 1
+    wraps = stage == PLAN.stages - 1
+    next_stage, next_phase = gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+    never = gl.num_programs(0) == 0  # unknown to the compiler, so every product reuses `partial`'s registers
+    promoted = ()
+    for i in gl.static_range(len(totals)):
+        a_slot, b_slot = _slots(stage, i, GROUP, PLAN)
+        left, right = a_ring.index(a_slot), b_ring.index(b_slot).permute((1, 0))
+        if PLAN.takes_turns:
+            _wait(TURN + GROUP, 256)
+        product = hopper.warpgroup_mma(left, right, partial, use_acc=never, is_async=True)
+        if PLAN.takes_turns:
+            _arrive(TURN + 1 - GROUP, 256)
+        if FIRST and i == 0 and held_place[0] >= 0:
+            store_panel(totals[LAST], output, held_place, LAST, GROUP, PLAN)
+        if (FIRST or i > 0) and i < PLAN.down:
+            a_scale = a_scale_ring.index(a_slot).load(BY_ROW)
+        if (FIRST or i > 0) and i < PLAN.across:
+            b_scale = b_scale_ring.index(b_slot).load(BY_COLUMN)
+        if i == LAST:
+            mbarrier.wait(full.index(next_stage), next_phase, pred=more)
+            warpgroup_barrier()  # Triton would put one ahead of the next product, where it costs time
+        partial = hopper.warpgroup_mma_wait(0, deps=[product])
+        if i == LAST:
+            _arrive(EMPTY + stage, 128 * PLAN.warpgroups + 32)
+        total = gl.zeros_like(partial) if FIRST else totals[i]
+        promoted += (_promote(total, partial, a_scale, b_scale, PLAN.row_scaled),)
+
+    # These loads interleave with the promotion above. The `mov` keeps them from sinking into the next block.
+    a_slot, b_slot = _slots(next_stage, 0, GROUP, PLAN)
+    a_scale, b_scale = a_scale_ring.index(a_slot).load(BY_ROW), b_scale_ring.index(b_slot).load(BY_COLUMN)
+    b_scale = gl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [b_scale], gl.float32, False, 1)
+    return next_stage, next_phase, promoted, partial, a_scale, b_scale
 
 
 @gluon.jit
-def _consume(
-    ring, staging, b_scale, out_map, target, sizes, out_rows, bounds, owners,
-    LAYOUT: gl.constexpr, ZERO_REST: gl.constexpr, SLABS: gl.constexpr, PANELS: gl.constexpr,
-    BAND: gl.constexpr, ROW_SCALED: gl.constexpr, ACCUMULATE: gl.constexpr, A_IN_REGISTERS: gl.constexpr,
-    SLAB: gl.constexpr,
-):  # fmt: skip
-    _, N, K, spans, _ = sizes
-    BUFFERS: gl.constexpr = staging.shape[0] // SLABS
-    WIDTH: gl.constexpr = staging.shape[2]
+def _consume(ring, output, work, GROUP: gl.constexpr, PLAN: gl.constexpr):
+    LAST: gl.constexpr = PLAN.down * PLAN.across - 1
+    MAY_LACK_K: gl.constexpr = PLAN.zero_rest or PLAN.layout == "depth"
+    zeros = gl.zeros((64, 128), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+    sizes, bounds, owners = work
+    for slot in range(PLAN.stages):
+        _arrive(EMPTY + slot, 128 * PLAN.warpgroups + 32)
+    if PLAN.takes_turns and GROUP == 1:
+        _arrive(TURN, 256)
     tile = gl.program_id(0)
-    stage = 0
-    phase = 0
-    for span in range(span_count(spans, owners)):
-        first, last, k_first, k_last, _a, b_index, out_index = span_at(
-            span, sizes, bounds, owners, LAYOUT, ZERO_REST
+    stage, phase = 0, 0
+    held, held_place = zeros, (-1, 0, 0, 0)
+    for span in range(span_count(sizes[3], owners)):
+        first, last, k_first, k_last, _a, _b, out_index = span_at(
+            span, sizes, bounds, owners, PLAN.layout, PLAN.zero_rest
         )
-        origin, down, across = span_tiles(first, last, N, 64 * SLABS, 128 * PANELS)
+        origin, down, across = span_tiles(
+            first, last, sizes[1], 64 * PLAN.warpgroups * PLAN.down, 128 * PLAN.across
+        )
         while tile < down * across:
-            tile_row, tile_column = tile_at(tile, down, across, BAND)
-            scale_rows = ()
-            for panel in gl.static_range(PANELS):
-                scale_row = gl.minimum(tile_column * PANELS + panel, gl.cdiv(N, 128) - 1)
-                scale_rows += ((b_index * gl.cdiv(N, 128) + scale_row) * gl.cdiv(K, 128),)
-            totals, stage, phase = _multiply(
-                ring, stage, phase, b_scale, scale_rows, k_first, k_last,
-                SLAB, SLABS, PANELS, ROW_SCALED, A_IN_REGISTERS,
-            )  # fmt: skip
-
-            shift = out_index * out_rows
-            row = shift + origin + (tile_row * SLABS + SLAB) * 64
-            pieces = ()
-            for panel in gl.static_range(PANELS):
-                pieces += _pieces(totals[panel].to(staging.dtype), WIDTH)
-            for piece in gl.static_range(len(pieces)):
-                column = tile_column * 128 * PANELS + piece * WIDTH
-                staged = staging.index(SLAB * BUFFERS + piece % BUFFERS)
-                if out_map is None:
-                    staged.store(pieces[piece])
-                    _store_masked(staged, target, row, column, shift + first, shift + last, N, ACCUMULATE, 1)
-                elif LAYOUT == "dense" or (row >= shift + first and row + 64 <= shift + last):
-                    tma.store_wait(BUFFERS - 1)
-                    staged.store(pieces[piece])
-                    hopper.fence_async_shared()
-                    if ACCUMULATE:
-                        tma_add(out_map, [row, column], staged)
-                    else:
-                        tma_store(out_map, [row, column], staged)
-                else:
-                    tma.store_wait(0)
-                    staged.store(pieces[piece])
-                    _store_masked(
-                        staged, target, row, column, shift + first, shift + last, N, ACCUMULATE, WIDTH // 8
+            tile_row, tile_column = tile_at(tile, down, across, PLAN.band)
+            shift = out_index * output[4]
+            row = shift + origin + (tile_row * PLAN.warpgroups + GROUP) * 64 * PLAN.down
+            place = (row, tile_column * 128 * PLAN.across, shift + first, shift + last)
+            if MAY_LACK_K and k_first >= k_last:
+                for i in gl.static_range(LAST + 1):
+                    store_panel(zeros, output, place, i, GROUP, PLAN)
+            else:
+                mbarrier.wait(ring[4].index(stage), phase)
+                warpgroup_barrier()
+                state = (stage, phase, (held,) * (LAST + 1), zeros, 0, 0)
+                state = _multiply_block(
+                    state, ring, output, held_place, k_first + 1 < k_last, GROUP, PLAN, True
+                )
+                for block in range(k_first + 1, k_last):
+                    state = _multiply_block(
+                        state, ring, output, place, block + 1 < k_last, GROUP, PLAN, False
                     )
+                for i in gl.static_range(LAST):
+                    store_panel(state[2][i], output, place, i, GROUP, PLAN)
+                stage, phase, held, held_place = state[0], state[1], state[2][LAST], place
             tile += gl.num_programs(0)
         tile -= down * across
+    if held_place[0] >= 0:
+        store_panel(held, output, held_place, LAST, GROUP, PLAN)
+    if PLAN.takes_turns and GROUP == 0:
+        _wait(TURN, 256)
     tma.store_wait(0)
 
 
-@gluon.jit(
-    do_not_specialize=[
-        "a_scale_stride", "b_scale_stride", "out_stride", "out_rows", "M", "N", "K", "spans", "groups"
-    ]
-)  # fmt: skip
+SIZES = ["a_scale_stride", "b_scale_stride", "out_stride", "out_rows", "M", "N", "K", "spans", "groups"]
+
+
+@gluon.jit(do_not_specialize=SIZES)
 def fp8_gemm_hopper(
     a, b, a_scale, b_scale, out_map, out, bounds, owners,
-    a_scale_stride, b_scale_stride, out_stride, out_rows, M, N, K, spans, groups,
-    LAYOUT: gl.constexpr, ZERO_REST: gl.constexpr, SLABS: gl.constexpr, PANELS: gl.constexpr,
-    BAND: gl.constexpr, ROW_SCALED: gl.constexpr, ACCUMULATE: gl.constexpr, A_IN_REGISTERS: gl.constexpr,
-    STAGES: gl.constexpr, BUFFERS: gl.constexpr, STAGING_LAYOUT: gl.constexpr, REGISTERS: gl.constexpr,
+    a_scale_stride, b_scale_stride, out_stride, out_rows, M, N, K, spans, groups, PLAN: gl.constexpr,
 ):  # fmt: skip
-    OUT: gl.constexpr = out.dtype.element_ty
+    BITS: gl.constexpr = out.dtype.element_ty.primitive_bitwidth
+    A_SLOTS: gl.constexpr = PLAN.stages * PLAN.warpgroups * PLAN.down
+    B_SLOTS: gl.constexpr = PLAN.stages * PLAN.across
     staging = gl.allocate_shared_memory(
-        OUT, [SLABS * BUFFERS, 64, 1024 // OUT.primitive_bitwidth], STAGING_LAYOUT
+        out.dtype.element_ty,
+        [PLAN.warpgroups * PLAN.buffers, 64, 1024 // BITS],
+        gl.NVMMASharedLayout(128, BITS),
     )
-    a_ring = gl.allocate_shared_memory(a.dtype, [STAGES * SLABS, 64, 128], a.layout)
-    b_ring = gl.allocate_shared_memory(b.dtype, [STAGES * PANELS, 128, 128], b.layout)
-    a_scale_ring = gl.allocate_shared_memory(gl.float32, [STAGES * SLABS, 64], a_scale.layout)
-    b_scale_ring = a_scale_ring
-    if ROW_SCALED:
-        b_scale_ring = gl.allocate_shared_memory(gl.float32, [STAGES * PANELS, 128], b_scale.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
+    a_ring = gl.allocate_shared_memory(a.dtype, [A_SLOTS, 64, 128], a.layout)
+    b_ring = gl.allocate_shared_memory(b.dtype, [B_SLOTS, 128, 128], b.layout)
+    a_scale_ring = gl.allocate_shared_memory(gl.float32, [A_SLOTS, 64], a_scale.layout)
+    if PLAN.row_scaled:
+        b_scale_ring = gl.allocate_shared_memory(gl.float32, [B_SLOTS, 128], b_scale.layout)
+    else:
+        b_scale_ring = gl.allocate_shared_memory(
+            gl.float32, [B_SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
+        )
+    full = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(PLAN.stages):
         mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=SLABS)
     hopper.fence_async_shared()
 
-    ring = (a_ring, b_ring, a_scale_ring, b_scale_ring, full, empty)
-    sizes = (M, N, K, spans, groups)
     sources = (a, b, a_scale, b_scale, a_scale_stride, b_scale_stride)
-    target = (out, out_stride)
-    if SLABS == 2:
+    ring = (a_ring, b_ring, a_scale_ring, b_scale_ring, full)
+    output = (staging, out_map, out, out_stride, out_rows, N)
+    work = ((M, N, K, spans, groups), bounds, owners)
+    if PLAN.warpgroups == 2:
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (
-                        ring,
-                        staging,
-                        b_scale,
-                        out_map,
-                        target,
-                        sizes,
-                        out_rows,
-                        bounds,
-                        owners,
-                        LAYOUT,
-                        ZERO_REST,
-                        SLABS,
-                        PANELS,
-                        BAND,
-                        ROW_SCALED,
-                        ACCUMULATE,
-                        A_IN_REGISTERS,
-                        0,
-                    ),
-                ),
-                (
-                    _consume,
-                    (
-                        ring,
-                        staging,
-                        b_scale,
-                        out_map,
-                        target,
-                        sizes,
-                        out_rows,
-                        bounds,
-                        owners,
-                        LAYOUT,
-                        ZERO_REST,
-                        SLABS,
-                        PANELS,
-                        BAND,
-                        ROW_SCALED,
-                        ACCUMULATE,
-                        A_IN_REGISTERS,
-                        1,
-                    ),
-                ),
-                (
-                    _produce,
-                    (
-                        sources,
-                        ring,
-                        sizes,
-                        bounds,
-                        owners,
-                        LAYOUT,
-                        ZERO_REST,
-                        SLABS,
-                        PANELS,
-                        BAND,
-                        ROW_SCALED,
-                    ),
-                ),
+                (_consume, (ring, output, work, 0, PLAN)),
+                (_consume, (ring, output, work, 1, PLAN)),
+                (_produce, (sources, ring, work, PLAN)),
             ],
-            [4, 1],
-            [REGISTERS, 504 - 2 * REGISTERS],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[240, 24],
         )
     else:
         gl.warp_specialize(
-            [
-                (
-                    _consume,
-                    (
-                        ring,
-                        staging,
-                        b_scale,
-                        out_map,
-                        target,
-                        sizes,
-                        out_rows,
-                        bounds,
-                        owners,
-                        LAYOUT,
-                        ZERO_REST,
-                        SLABS,
-                        PANELS,
-                        BAND,
-                        ROW_SCALED,
-                        ACCUMULATE,
-                        A_IN_REGISTERS,
-                        0,
-                    ),
-                ),
-                (
-                    _produce,
-                    (
-                        sources,
-                        ring,
-                        sizes,
-                        bounds,
-                        owners,
-                        LAYOUT,
-                        ZERO_REST,
-                        SLABS,
-                        PANELS,
-                        BAND,
-                        ROW_SCALED,
-                    ),
-                ),
-            ],
-            [1],
-            [336 - REGISTERS],
+            [(_consume, (ring, output, work, 0, PLAN)), (_produce, (sources, ring, work, PLAN))], [1], [96]
         )

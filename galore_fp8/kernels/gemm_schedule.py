@@ -51,10 +51,10 @@ class Problem:
     @property
     def sizes(self) -> tuple[int, int, int, int, int]:
         """M, N, K, the number of spans, and the number of matrices in B."""
-        spans = (
-            len(self.bounds) + 1 if self.layout == "offsets" and self.bounds is not None else len(self.out)
-        )
-        return self.a.shape[1], self.b.shape[1], self.a.shape[2], spans, self.b.shape[0]
+        (_, M, K), (groups, N, _), spans = self.a.shape, self.b.shape, self.out.shape[0]
+        if self.layout == "offsets" and self.bounds is not None:
+            spans = self.bounds.shape[0] + 1
+        return M, N, K, spans, groups
 
 
 @triton.jit

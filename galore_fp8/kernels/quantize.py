@@ -15,6 +15,7 @@ from galore_fp8.kernels.forms import (
     load_raw,
     store_columns,
     store_rows,
+    store_square_scale,
     store_transposed,
     store_values,
     tile_columns,
@@ -61,12 +62,11 @@ def quantize_into(x: Tensor, out: Forms, *, power_of_two: bool = False) -> None:
     if out.takes_hopper_kernel(x) and x.dim() == 2 and x.stride(1) == 1 and not power_of_two:
         from galore_fp8.kernels.forms_hopper import write_both_forms  # Gluon has no stand-in to import
 
-        write_both_forms(_load, _quantize_strip, (x, x.stride(0), *x.shape), [out])
+        write_both_forms(_load, _quantize_strip, (x, x.stride(0), *x.shape), [out], registers=64, ahead=4)
         return
     square = target.block == SQUARE_BLOCK
     tile = SQUARE_TILE if square or (out.rows and out.columns) else COLUMNS_TILE if out.columns else THIN_TILE
-    stack = x.reshape(-1, *x.shape[-2:])
-    _launch(stack, out, None, ceil_div(x.shape[-2], tile["ROWS"]), tile, square, power_of_two)
+    _launch(x, out, None, ceil_div(x.shape[-2], tile["ROWS"]), tile, square, power_of_two)
 
 
 def quantize_groups(x: Tensor, spans: Tensor, wanted: Form) -> Forms:
@@ -82,7 +82,7 @@ def quantize_groups(x: Tensor, spans: Tensor, wanted: Form) -> Forms:
     if x.numel() == 0:
         return out
     if out.takes_kernel(x.device):
-        _launch(x[None], out, spans, blocks, SQUARE_TILE, False, False)
+        _launch(x, out, spans, blocks, SQUARE_TILE, False, False)
         return out
     Forms(rows=out.rows).fill_reference(x)
     row = spans[:, :1] + torch.arange(BLOCK, device=x.device)
@@ -104,7 +104,7 @@ def _quantize(x: Tensor, square: bool, power_of_two: bool) -> tuple[Tensor, Tens
 
 
 def _launch(
-    stack: Tensor,
+    x: Tensor,
     out: Forms,
     spans: Tensor | None,
     row_blocks: int,
@@ -112,10 +112,11 @@ def _launch(
     square: bool,
     power_of_two: bool,
 ) -> None:
-    batches, height, width = stack.shape
+    stack = x if x.dim() == 2 else x.flatten(0, -3)
+    batches, height, width = (1, *stack.shape)[-3:]
     _, rows, columns = out.sinks()
     quantize_kernel[(batches * row_blocks * ceil_div(width, BLOCK),)](
-        stack, rows, columns, spans, height, width, row_blocks, *stack.stride(),
+        stack, rows, columns, spans, height, width, row_blocks, *(0, *stack.stride())[-3:],
         SQUARE=square, POWER_OF_TWO=power_of_two, **tile,
     )  # fmt: skip
 
@@ -153,20 +154,15 @@ def quantize_kernel(
 
     if SQUARE:
         scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 1), 0), POWER_OF_TWO)
+        tile *= inverse
         if rows is not None:
-            store_values(tile * inverse, rows, batch, row, column, rows[2])
-            _store_square_scale(scale, rows, batch, row_block, column_block)
+            store_values(tile, rows, batch, row, column, rows[2])
+            store_square_scale(scale, rows, batch, row_block, column_block)
         if columns is not None:
-            store_transposed(tile * inverse, columns, batch, row_block, column_block)
-            _store_square_scale(scale, columns, batch, column_block, row_block)
+            store_transposed(tile, columns, batch, row_block, column_block)
+            store_square_scale(scale, columns, batch, column_block, row_block)
     else:
         if rows is not None:
             store_rows(tile, rows, batch, row, column_block, last, POWER_OF_TWO)
         if columns is not None:
             store_columns(tile, columns, batch, row_block, column_block, POWER_OF_TWO)
-
-
-@triton.jit
-def _store_square_scale(scale, sink, batch, row_block, column_block):
-    _, scales, _, _, stride, batch_stride = sink
-    tl.store(scales + batch * batch_stride + row_block * stride + column_block, scale)

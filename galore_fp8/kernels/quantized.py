@@ -38,10 +38,12 @@ class Quantized:
         """Allocate in the GEMM's layout: rows padded to whole blocks, 1×128 scales column-major."""
         *batch, height, width = shape
         blocks = ceil_div(width, BLOCK)
-        data = torch.empty((*batch, height, blocks * BLOCK), dtype=E4M3, device=device)[..., :width]
+        data = torch.empty((*batch, height, blocks * BLOCK), dtype=E4M3, device=device)
+        if width % BLOCK:
+            data = data[..., :width]
         if block == ROW_BLOCK:
-            scale = torch.empty((*batch, blocks, round_up(height, 16)), dtype=torch.float32, device=device)
-            return Quantized(data, scale[..., :height].mT, block)
+            scale = torch.empty((*batch, blocks, round_up(height, 16)), dtype=torch.float32, device=device).mT
+            return Quantized(data, scale[..., :height, :] if height % 16 else scale, block)
         scale = torch.empty((*batch, ceil_div(height, BLOCK), blocks), dtype=torch.float32, device=device)
         return Quantized(data, scale, block)
 
@@ -51,6 +53,8 @@ class Quantized:
 
     def narrow(self, dim: int, start: int, length: int) -> Quantized:
         """A view of a matrix's rows (dim 0) or columns (dim 1), from a block's boundary."""
+        if length == self.data.shape[dim]:
+            return self
         size = self.block[dim]
         assert start % size == 0
         scale = self.scale.narrow(dim, start // size, ceil_div(length, size))

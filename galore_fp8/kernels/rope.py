@@ -84,7 +84,7 @@ def rope_backward(grads: Sequence[Tensor], rotary: Rotary, wanted: Form) -> Form
     if out.takes_hopper_kernel(grad_q):
         from galore_fp8.kernels.forms_hopper import write_both_forms  # Gluon has no stand-in to import
 
-        write_both_forms(_load_for_backward, _rope_backward, inputs, [out])
+        write_both_forms(_load_for_backward, _rope_backward, inputs, [out], registers=80)
     elif out.takes_kernel(grad_q.device):
         tile = SQUARE_TILE if out.columns else THIN_TILE
         blocks = width // BLOCK

@@ -67,7 +67,7 @@ def swiglu_backward(
         from galore_fp8.kernels.forms_hopper import write_both_forms  # Gluon has no stand-in to import
 
         outputs = [grad.narrow(1, 0, width), grad.narrow(1, width, width), *([inner] if inner_wanted else [])]
-        write_both_forms(_load_for_backward, _swiglu_backward, inputs, outputs)
+        write_both_forms(_load_for_backward, _swiglu_backward, inputs, outputs, registers=128)
     else:
         # Three square tiles of results do not fit in registers, so there each gets its own program.
         tile, parts = (SQUARE_TILE, 3) if grad.columns or inner.columns else (THIN_TILE, 1)

@@ -34,8 +34,8 @@ def reuse_weights() -> Iterator[None]:
 def stack_starts(matrices: Sequence[Tensor]) -> list[int]:
     """The row where each matrix begins in their stack, then its height. No block spans two matrices."""
     if len(matrices) == 1:
-        return [0, len(matrices[0])]
-    return [0, *accumulate(round_up(len(matrix), BLOCK) for matrix in matrices)]
+        return [0, matrices[0].shape[0]]
+    return [0, *accumulate(round_up(matrix.shape[0], BLOCK) for matrix in matrices)]
 
 
 def stacked(
@@ -64,12 +64,12 @@ def _stack(matrices: Sequence[Tensor], width: int, wanted: Form, dtype: torch.dt
     if dtype is None:
         copy = Forms.empty(shape, wanted, matrices[0], SQUARE_BLOCK)
         for matrix, start, end in zip(matrices, starts, starts[1:], strict=False):
-            quantize_into(matrix.detach(), copy.narrow(0, start, end - start))
+            quantize_into(matrix, copy.narrow(0, start, end - start))
         return copy
     if matrices[0].shape == shape:
         return Forms(matrices[0].detach().to(dtype))
     is_padded = sum(matrix.numel() for matrix in matrices) < shape[0] * width
     plain = (torch.zeros if is_padded else torch.empty)(shape, dtype=dtype, device=matrices[0].device)
     for matrix, start in zip(matrices, starts, strict=False):
-        plain[start : start + len(matrix), : matrix.shape[1]] = matrix.detach()
+        plain[start : start + len(matrix), : matrix.shape[1]] = matrix
     return Forms(plain)

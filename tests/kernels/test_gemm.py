@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from galore_fp8.kernels import gemm
 from galore_fp8.kernels.gemm import blockwise_gemm
-from galore_fp8.kernels.gemm_tiles import choose_tiling
+from galore_fp8.kernels.gemm_tiles import choose_tiling, first_launch_rows
 from galore_fp8.kernels.quantize import quantize
 from galore_fp8.kernels.quantized import Quantized
 from tests.support.blockwise import (
@@ -75,6 +76,16 @@ def test_few_tiles_over_a_long_k_are_split_and_stay_deterministic(gemm_device):
     assert choose_tiling(*DEEP, 1, False, 132, True)[1] > 1
     a, b = operands(*DEEP, gemm_device)
     assert torch.equal(check(a, b, FP32), check(a, b, FP32))
+
+
+def test_a_thin_last_wave_gets_its_own_launch(gemm_device, monkeypatch):
+    monkeypatch.setattr(gemm, "multiprocessors", lambda device: 2)
+    assert first_launch_rows(530, 128, 4096, True, 2) == 512
+    a, b = operand(530, 4096, device=gemm_device), operand(128, 4096, seed=1, device=gemm_device)
+    with fenced(530, 128, dtype=torch.float32, device=gemm_device) as out:
+        before = out.clone()
+        blockwise_gemm(a, b, out=out, accumulate=True)
+    assert_product(out, exact(a), exact(b), added=before)
 
 
 def test_zeros_give_exact_zeros(gemm_device):

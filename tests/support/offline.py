@@ -65,3 +65,15 @@ def spilled_bytes(kernel):
 def shuffles_stack_pointer(kernel):
     """ptxas 12.8's miscompilation of FP8 byte moves shows as the stack pointer, R1, read as data."""
     return bool(re.search(r"(PRMT|F2FP).*\bR1\b", cuobjdump(kernel, "-sass")))
+
+
+def spills_in_main_loop(kernel):
+    """Whether the innermost loop around the last tensor-core product touches local memory."""
+    code = [
+        (int(at, 16), text)
+        for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", cuobjdump(kernel, "-sass"))
+    ]
+    product = max(at for at, text in code if "GMMA" in text)
+    jumps = [(at, int(found[1], 16)) for at, text in code if (found := re.search(r"BRA.* 0x(\w+)", text))]
+    end, start = min((at, target) for at, target in jumps if target < product < at)
+    return any(re.search(r"\b(LDL|STL)", text) for at, text in code if start <= at <= end)
