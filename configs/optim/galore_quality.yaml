@@ -2,7 +2,7 @@
 gradient: projected
 lr: 0.01
 scale: 0.25
-update_proj_gap: 25
+update_proj_gap: 50
 cohorts: 4
 carry_moments: true
 rule: orthogonal

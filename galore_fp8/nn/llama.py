@@ -36,14 +36,23 @@ class Llama(nn.Module):
         fused: Run the layers and the loss on the fused ops. These add a matrix's gradient straight to a
             `.grad` that exists, so use `backward()` with them, not `torch.autograd.grad`.
         activation_checkpointing: Keep only each layer's input, and recompute the layer in backward.
+        checkpoint_span: With that, keep only every so many layers' input, for up to one more forward pass.
         after_layer_backward: Called with a layer's index once backward has formed that layer's gradients.
     """
 
-    def __init__(self, config: LlamaConfig, *, fused: bool = True, activation_checkpointing: bool = False):
+    def __init__(
+        self,
+        config: LlamaConfig,
+        *,
+        fused: bool = True,
+        activation_checkpointing: bool = False,
+        checkpoint_span: int = 1,
+    ):
         super().__init__()
         self.config = config
         self.fused = fused
         self.activation_checkpointing = activation_checkpointing
+        self.checkpoint_span = checkpoint_span
         self.after_layer_backward: Callable[[int], None] | None = None
         self.model = Backbone(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -74,18 +83,18 @@ class Llama(nn.Module):
         hidden, pending = self.model.embed_tokens(tokens.flatten()), None
         rotary = rotary_table(self.config, tokens.shape[1], compute_dtype(hidden), hidden.device)
         mask = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
-        recomputes = self.activation_checkpointing and torch.is_grad_enabled()
-        for index, layer in enumerate(self.model.layers):
-            run: Callable[..., Any] = layer
-            if recomputes:
-                hidden, pending = (
-                    hidden if pending is None else hidden + pending,
-                    None,
-                )  # half as much to keep
-                run = functools.partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False)
-            if self.after_layer_backward is not None and hidden.requires_grad:
+        layers, hooked = range(len(self.model.layers)), set()
+
+        def run_layer(index: int, hidden: Tensor, pending: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            if self.after_layer_backward is not None and hidden.requires_grad and index not in hooked:
+                hooked.add(index)  # not again when it is recomputed
                 hidden.register_hook(functools.partial(self._announce, index))
-            hidden, pending = run(hidden, pending, rotary, mask, fused)
+            return self.model.layers[index](hidden, pending, rotary, mask, fused)
+
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            return _checkpointed(run_layer, layers, hidden, self.checkpoint_span)
+        for index in layers:
+            hidden, pending = run_layer(index, hidden, pending)
         assert pending is not None
         return hidden, pending
 
@@ -95,7 +104,7 @@ class Llama(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self, seed: int) -> None:
-        """A value depends only on the seed, the name and the kind of device. Meta and sharded ones are left."""
+        """Values depend only on the seed, the name and the kind of device. Meta and sharded ones stay."""
         for name, param in self.named_parameters():
             if param.is_meta or type(param) is not nn.Parameter:
                 continue
@@ -114,3 +123,19 @@ class Llama(nn.Module):
     def _tie(self) -> None:
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
+
+
+def _checkpointed(
+    run_layer: Callable[[int, Tensor], tuple[Tensor, Tensor]], layers: range, hidden: Tensor, span: int
+) -> tuple[Tensor, Tensor]:
+    """Keep one input for every `span` layers. Backward recomputes the other inputs, then each layer."""
+    pending = None
+    for start in range(0, len(layers), span):
+        part = layers[start : start + span]
+        run = functools.partial(run_layer, part[0])
+        if len(part) > 1:
+            run = functools.partial(_checkpointed, run_layer, part, span=1)
+        hidden = hidden if pending is None else hidden + pending  # half as much to keep
+        hidden, pending = checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
+    assert pending is not None
+    return hidden, pending

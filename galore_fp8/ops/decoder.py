@@ -136,7 +136,9 @@ class _AfterAttention(torch.autograd.Function):
             down.input_gradient(grad_down), gates, gate_up.gradient_forms(), down.input_forms(rows=False)
         )
         down_kept = Kept(inner.by_columns() if down.keeps_inputs else None, kept[4])
+        del gates  # Under checkpointing, a layer's backward is the peak of memory.
         grad_weights = down.weight_gradients(grad_down, down_kept, in_place=True)
+        del grad_down, down_kept, inner
         grad_weights[:0] = gate_up.weight_gradients(grad_gates, Kept(*kept[2:4]), in_place=True)
 
         grad_hidden, grad_norm, grad_out = rms_norm_backward(

@@ -17,15 +17,16 @@ from galore_fp8.optim.rules import RULES, Rule
 from galore_fp8.optim.step import derive_seed
 from galore_fp8.optim.update import update_weights
 
-# Gradients are refreshed together up to this size, which bounds the temporaries whatever the model's size.
-_REFRESH_ELEMENTS = 3 * 2**23
+# Below this size a refresh mostly waits for the solver, which takes as long for several matrices as for one.
+# From it on, matrices go one by one, to bound the temporaries.
+_REFRESH_ELEMENTS = 2**24
 # Past 8, torch's batched triangular solve leaves cuBLAS's fast routine.
 _REFRESH_BATCH = 8
 
 
 def refresh_batch(elements: int) -> int:
     """How many matrices of this size get their bases together."""
-    return max(1, min(_REFRESH_BATCH, _REFRESH_ELEMENTS // elements))
+    return _REFRESH_BATCH if elements < _REFRESH_ELEMENTS else 1
 
 
 class LowRankBucket(Bucket[Matrix]):
@@ -146,9 +147,7 @@ class LowRankBucket(Bucket[Matrix]):
         return grads
 
     def _chunk_length(self) -> int:
-        """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
-        factor_size = max(self.layout.rows, self.layout.columns) * min(self.layout.grad_shape)
-        return max(1, RULES[self.group["rule"]].chunk_elements // factor_size)
+        return self.layout.chunk_length(RULES[self.group["rule"]].chunk_elements)
 
     def _rule(self) -> Rule:
         if self.rule is None:

@@ -87,7 +87,10 @@ def build(config: Config, world: World | None = None, corpus: Corpus | None = No
 
     with torch.device("meta"):
         model = Llama(
-            sizes, fused=config.model.fused, activation_checkpointing=config.model.activation_checkpointing
+            sizes,
+            fused=config.model.fused,
+            activation_checkpointing=config.model.activation_checkpointing,
+            checkpoint_span=config.model.checkpoint_span,
         )
     model.to(_DTYPES[config.model.dtype])
     if precision == "fp8":

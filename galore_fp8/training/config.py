@@ -32,6 +32,7 @@ class ModelConfig:
     dtype: Literal["fp32", "bf16"] = "fp32"
     fused: bool = True
     activation_checkpointing: bool = False
+    checkpoint_span: Size = 1
 
     def __post_init__(self) -> None:
         heads, groups = self.num_attention_heads, self.num_key_value_heads
@@ -200,6 +201,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.precision == "fp32" and self.model.dtype != "fp32":
             raise ValueError("precision=fp32 needs model.dtype=fp32")
+        if self.model.checkpoint_span > 1 and self.parallel.strategy == "fsdp":
+            raise ValueError("parallel=fsdp needs model.checkpoint_span=1: it gathers one layer at a time")
 
     @classmethod
     def from_dict(cls, values: Any) -> "Config":

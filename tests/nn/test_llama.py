@@ -123,10 +123,13 @@ def test_each_weight_of_a_group_follows_its_own_subspace(exact):
     assert relative_error(subspace_of(v).grad, expected) < 1e-5
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_checkpointing_and_reuse_change_nothing(real_device, fused):
-    plain = convert_to_fp8(build(real_device, fused=fused))
-    lean = convert_to_fp8(build(real_device, fused=fused, activation_checkpointing=True))
+@pytest.mark.parametrize(("fused", "span"), [(False, 1), (True, 1), (True, 2)])
+def test_checkpointing_and_reuse_change_nothing(real_device, fused, span):
+    config = dataclasses.replace(CONFIG, num_hidden_layers=3)
+    plain = convert_to_fp8(build(real_device, config, fused=fused))
+    lean = convert_to_fp8(
+        build(real_device, config, fused=fused, activation_checkpointing=True, checkpoint_span=span)
+    )
     with sdpa_kernel(SDPBackend.MATH):  # the others sum with atomics on a GPU
         expected = gradients(plain, real_device)
         with reuse_weights():
@@ -160,7 +163,15 @@ def test_documents_do_not_attend_to_each_other(real_device):
     assert relative_error(model(tokens, documents=documents)[:, 20:], model(tokens[:, 20:])) < 1e-5
 
 
-@pytest.mark.parametrize("options", [{}, {"fused": False}, {"activation_checkpointing": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"fused": False},
+        {"activation_checkpointing": True},
+        {"activation_checkpointing": True, "checkpoint_span": 2},
+    ],
+)
 def test_a_layer_is_announced_once_its_gradients_are_whole(options):
     model, seen = build(**options), []
     model.after_layer_backward = lambda index: seen.append(

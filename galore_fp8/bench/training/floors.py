@@ -54,7 +54,7 @@ def floors(config: Config, model: LlamaConfig, ceilings: Ceilings) -> dict[str, 
     """Seconds of one plain step on one GPU."""
     sizes, train = Sizes(config, model), config.train
     tokens, layers = train.sequences(1) * train.seq_len, model.num_hidden_layers
-    forwards = 2 if config.model.activation_checkpointing else 1
+    forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
     fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
     width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
     ranks = [min(layout.grad_shape) if config.optim.projected else 0 for layout in sizes.layouts]
