@@ -52,5 +52,9 @@ class Layout:
     def grad_shape(self) -> tuple[int, int]:
         return self._projected_to(self.rank + self.stripe_width)
 
+    def chunk_length(self, elements: int) -> int:
+        """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
+        return max(1, elements // (max(self.rows, self.columns) * min(self.grad_shape)))
+
     def _projected_to(self, width: int) -> tuple[int, int]:
         return self.rows if self.side == "right" else width, self.columns if self.side == "left" else width

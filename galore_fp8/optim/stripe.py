@@ -2,15 +2,17 @@
 
 The basis Q [r, d] is widened with w rows of the identity, so whatever projects a gradient G delivers
 [G Qᵀ, G[:, columns]] with static shapes, and one product [N, E] @ [Q; I] applies both parts of the update.
-Shapes here are those of a projection on the right; for the left, pass transposed views.
+Shapes here are those of a projection on the right; on the left, R is their transpose.
 """
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from galore_fp8.kernels.rescale import line_norms, rescale
 from galore_fp8.optim.bases import Bases
+
+_SMALLEST_NORM = 1e-12
 
 
 def basis_rows(projectors: Bases) -> Tensor:
@@ -32,21 +34,32 @@ def select_columns(selector: Tensor, steps_done: int) -> None:
 
 def normalize_residual(
     grad: Tensor,
-    basis: Tensor,
+    projectors: Bases,
     rank: int,
     steps_done: int,
     size: float,
     join_norms: Callable[[Tensor], Tensor] | None = None,
 ) -> None:
-    """Turn the stripe of `grad` [n, m, r + w] into what `basis` [n, r + w, d] misses there, in place.
+    """Turn the stripe of `grad` [n, m, r + w] into what the basis [n, r + w, d] misses there, in place.
 
     It is normalised by columns and then by rows, to entries of RMS `size`, so clipping does not touch it.
     If the m rows are a shard, `join_norms` turns their norms into those of whole columns.
     """
+    basis, on_left = basis_rows(projectors), projectors.left is not None
     width, columns = basis.shape[1] - rank, basis.shape[2]
-    picked = basis[:, :rank].roll(-(steps_done * width % columns), dims=2)[..., :width]
-    residual = torch.baddbmm(grad[..., rank:], grad[..., :rank], picked, alpha=-1).float()
-    for dim in (1, 2):
-        norms = torch.linalg.vector_norm(residual, dim=dim, keepdim=True)
-        residual.div_((join_norms(norms) if join_norms and dim == 1 else norms).clamp_(min=1e-12))
-    torch.mul(residual, size * width**0.5, out=grad[..., rank:])
+    low_rank, residual = (grad.mT if on_left else grad).split([rank, width], dim=2)
+    start = steps_done * width % columns
+    before_wrap = min(width, columns - start)
+    residual[..., :before_wrap].baddbmm_(low_rank, basis[:, :rank, start : start + before_wrap], alpha=-1)
+    if before_wrap < width:
+        residual[..., before_wrap:].baddbmm_(low_rank, basis[:, :rank, : width - before_wrap], alpha=-1)
+
+    stored, long_dim, short_dim = (residual.mT, 2, 1) if on_left else (residual, 1, 2)
+    norms = line_norms(stored, long_dim)
+    inner = _inverse(norms if join_norms is None else join_norms(norms))
+    outer = _inverse(line_norms(stored, short_dim, inner)).mul_(size * width**0.5)
+    rescale(stored, stored, *((inner, outer) if on_left else (outer, inner)))
+
+
+def _inverse(norms: Tensor) -> Tensor:
+    return norms.clamp_(min=_SMALLEST_NORM).reciprocal_()

@@ -1,6 +1,5 @@
 """The arithmetic of one low-rank step: from stacked Rs to new weights."""
 
-import torch
 from torch import Tensor
 
 from galore_fp8.kernels.low_rank_update import low_rank_update
@@ -35,22 +34,9 @@ def update_weights(
             join_norms=join_norms,
         )
     if layout.stripe_width:
-        basis = stripe.basis_rows(projectors)
-        stripe.normalize_residual(
-            grads.mT if layout.side == "left" else grads,
-            basis,
-            layout.rank,
-            step.count - 1,
-            residual_size,
-            join_norms,
-        )
-        rows, columns = layout.moment_shape
-        low_rank = grads[:, :rows, :columns]
-        low_rank.copy_(
-            _direction(matrices, low_rank.clone(memory_format=torch.contiguous_format), rule, step)
-        )
-    else:
-        _direction(matrices, grads, rule, step)
+        stripe.normalize_residual(grads, projectors, layout.rank, step.count - 1, residual_size, join_norms)
+    rows, columns = layout.moment_shape
+    _direction(matrices, grads[:, :rows, :columns], rule, step)
     low_rank_update(
         [matrix.param for matrix in matrices],
         *projectors.factors(grads),
@@ -63,10 +49,9 @@ def update_weights(
     )
 
 
-def _direction(matrices: list[Matrix], grads: Tensor, rule: Rule, step: Step) -> Tensor:
+def _direction(matrices: list[Matrix], grads: Tensor, rule: Rule, step: Step) -> None:
     if step.group["carry_moments"]:
         for i, matrix in enumerate(matrices):
             if matrix.replaced is not None:
                 rule.carry(matrix.position, matrix.rotation(grads[i], step), step.gain)
     rule.direction(grads, slice(matrices[0].position, matrices[-1].position + 1), step)
-    return grads

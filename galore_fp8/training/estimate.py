@@ -4,6 +4,7 @@ A run goes through phases that hold different things. The peak is that of the la
 """
 
 import math
+from collections import Counter
 from itertools import groupby
 
 from galore_fp8.data.tokenization import choose_tokenizer
@@ -12,6 +13,7 @@ from galore_fp8.nn import LlamaConfig
 from galore_fp8.ops.head import chunk_rows
 from galore_fp8.optim.layout import Layout
 from galore_fp8.optim.low_rank import refresh_batch
+from galore_fp8.optim.rules import RULES
 from galore_fp8.training.build import load_data, model_config
 from galore_fp8.training.config import Config
 from galore_fp8.training.sizes import Sizes, basis_elements
@@ -46,7 +48,7 @@ def estimate(config: Config, model: LlamaConfig) -> Parts:
         "bases": sizes.bases,
     }
     passing = _forward_backward(sizes)
-    optimizer = {"optimizer's workspace": _optimizer_workspace(sizes)}
+    optimizer = {"optimizer's workspace": max(_optimizer_workspace(sizes), _orthogonal_workspace(sizes))}
     optim, cohort, phases = config.optim, 0, []
     if optim.projected:
         cohort = _full_gradients(sizes, min(optim.cohorts, optim.update_proj_gap))
@@ -89,7 +91,9 @@ def _forward_backward(sizes: Sizes) -> Parts:
     tokens, layer = config.train.micro_batch_size * config.train.seq_len, _saved_per_token(sizes)
     saved, backward = model.num_hidden_layers * layer, _backward_per_token(sizes)
     if config.model.activation_checkpointing:
-        saved, backward = model.num_hidden_layers * sizes.weight * model.hidden_size, backward + layer
+        span = min(config.model.checkpoint_span, model.num_hidden_layers)
+        inputs = math.ceil(model.num_hidden_layers / span) + span - 1
+        saved, backward = inputs * sizes.weight * model.hidden_size, backward + layer
     copies = [_copies(sizes, sizes.layouts[group]) for group in _GROUPS]
     reuses = config.train.reuse_weights
     workspace = max(_head_workspace(sizes, tokens), tokens * backward + (0 if reuses else max(copies) / 2))
@@ -183,3 +187,16 @@ def _optimizer_workspace(sizes: Sizes) -> int:
     finding = batch * (is_copied * sizes.weight * elements + 4 * 8 * basis)
     moments = 3 if optim.moments == "8bit" else 5
     return max(finding, 4 * (moments * math.prod(largest.moment_shape) + 3 * basis))
+
+
+def _orthogonal_workspace(sizes: Sizes) -> int:
+    """Newton-Schulz holds a chunk's momenta twice and six r × r matrices for each, in 16 bits."""
+    optim, largest = sizes.config.optim, 0
+    if optim.method == "adamw" or optim.rule != "orthogonal":
+        return 0
+    for layout, count in Counter(sizes.layouts * sizes.model.num_hidden_layers).items():
+        chunk = min(count, layout.chunk_length(RULES[optim.rule].chunk_elements))
+        projection = 0 if optim.projected else sizes.weight * math.prod(layout.grad_shape)
+        iteration = 2 * (2 * math.prod(layout.moment_shape) + 6 * layout.rank**2)
+        largest = max(largest, chunk * (projection + iteration))
+    return largest

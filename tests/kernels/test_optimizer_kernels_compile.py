@@ -10,7 +10,9 @@ from galore_fp8.kernels.galore_step import galore_adam_step
 from galore_fp8.kernels.low_rank_update import low_rank_update
 from galore_fp8.kernels.matmul import matmul
 from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.nesterov import unit_nesterov
 from galore_fp8.kernels.recode import load_moments, store_moments
+from galore_fp8.kernels.rescale import line_norms, rescale
 from galore_fp8.kernels.residual import residual_terms
 from galore_fp8.kernels.rounding import Seeds
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes
@@ -81,6 +83,23 @@ def test_hopper_without_spills(name):
     assert [kernel.name for kernel in kernels if spilled_bytes(kernel)] == []
     if name not in ("adam", "recode", "ieee"):
         assert any("wgmma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_slices_of_a_stack_move_16_bytes_at_a_time(side):
+    low_rank, stripe = empty(2, 512, 512).chunk(2, dim=2 if side == "right" else 1)
+    with compile_for(90) as kernels:
+        unit = unit_nesterov(low_rank, empty(*low_rank.shape), torch.float16, beta=0.9, gain=GUARDED["gain"])
+        rescale(unit, low_rank)
+        long_dim = 1 if side == "right" else 2
+        inner = line_norms(stripe, long_dim)
+        outer = line_norms(stripe, 3 - long_dim, inner)
+        rescale(stripe, stripe, *((outer, inner) if side == "right" else (inner, outer)))
+    assert len(kernels) == 6
+    for kernel in kernels:
+        assert not spilled_bytes(kernel)
+        assert "ld.global.v4" in kernel.asm["ptx"]
+        assert "global.b16" not in kernel.asm["ptx"]
 
 
 @pytest.mark.parametrize("architecture", [80, *PORTABLE_ARCHITECTURES])

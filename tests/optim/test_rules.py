@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from galore_fp8.optim import GaLoreAdamW
+from galore_fp8.optim.rules.orthogonal import orthogonalize
 from tests.optim.toy import QUALITY, build, train
 from tests.support.accuracy import randn, relative_error
 
@@ -69,9 +70,52 @@ def test_updates_follow_the_formulas(device, side, options):
         optimizer.step()
         bases.append(as_right(optimizer.state[weights[1]][side]).double().cpu())
     expected = -0.05 * sum(expected_updates([grad.double() for grad in grads], bases, **options))
-    # On a GPU, Newton-Schulz runs in BF16.
-    bound = 5e-2 if device.type == "cuda" and "rule" in options else 1e-5
+    # On a GPU, Newton-Schulz runs in fp16.
+    bound = 2e-2 if device.type == "cuda" and "rule" in options else 1e-5
     assert relative_error(as_right(weights[1]), expected) < bound
+
+
+SPECTRA = {
+    "flat": lambda place: place**0,
+    "1/k": lambda place: 1 / place,
+    "1/k²": lambda place: place**-2,
+    "geometric": lambda place: 1e-6 ** (place / len(place)),
+    "spike": lambda place: (place == 1) + 1e-3,
+    "rank one": lambda place: place == 1,
+}
+
+
+@pytest.mark.parametrize("spectrum", SPECTRA)
+@pytest.mark.parametrize(("rank", "wide"), [(16, False), (64, False), (64, True)])
+def test_gram_iteration_in_fp16_is_closer_than_muons_in_bf16(real_device, spectrum, rank, wide):
+    left, right = (torch.linalg.qr(randn(rows, rank, seed=rows).double()).Q for rows in (256, rank))
+    exact = left * SPECTRA[spectrum](torch.arange(1.0, rank + 1)) @ right
+    exact /= exact.norm()
+    muon = exact.bfloat16()
+    for _ in range(5):
+        gram = muon.T @ muon
+        muon = torch.addmm(muon, muon, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), beta=3.4445)
+    stack = (exact.T if wide else exact)[None].to(real_device, torch.float16).contiguous()
+    result = orthogonalize(stack)[0].cpu().double()
+    result, expected = result.T if wide else result, orthogonalized(exact)
+    assert relative_error(result, expected) < relative_error(muon, expected)
+    assert torch.linalg.matrix_norm(result, 2) < 1.21
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_quality_rules_in_bf16_on_several_tiles(device, side):
+    shape = (272, 160) if side == "right" else (160, 272)
+    results = []
+    for where, dtype in ((device, torch.bfloat16), ("cpu", torch.float32)):
+        weights = [nn.Parameter(torch.zeros(shape, device=where, dtype=dtype)) for _ in range(2)]
+        group = {"params": weights, "rank": 64, "refresh": "svd"}
+        optimizer = GaLoreAdamW([group], stochastic_rounding=False, **QUALITY | {"residual_share": 0.4})
+        for step in range(3):  # The third stripe wraps around.
+            for i, weight in enumerate(weights):
+                weight.grad = randn(*shape, seed=2 * step + i).bfloat16().to(where, dtype)
+            optimizer.step()
+        results.append(torch.stack(weights))
+    assert relative_error(*results) < 2e-2
 
 
 def test_moments_carried_on_both_sides_stand_for_the_same_full_matrix():

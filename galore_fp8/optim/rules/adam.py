@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels import stacks
 from galore_fp8.kernels.adam import adam_direction
 from galore_fp8.kernels.moments import Moments
 from galore_fp8.kernels.recode import load_moments, store_moments
@@ -26,7 +27,10 @@ class Adam:
 
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
         betas, eps = step.group["betas"], step.group["eps"]
-        adam_direction(grad, self.moments[span], grad, betas=betas, eps=eps, gain=step.gain, seeds=step.seeds)
+        with stacks.contiguous([grad]) as (dense,):
+            adam_direction(
+                dense, self.moments[span], dense, betas=betas, eps=eps, gain=step.gain, seeds=step.seeds
+            )
 
     def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
         moments = self.moments[index]

@@ -5,18 +5,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.nesterov import unit_nesterov
+from galore_fp8.kernels.rescale import rescale
 from galore_fp8.kernels.stacks import assign_unless_skipped
 from galore_fp8.optim.rules.rule import Storage
 from galore_fp8.optim.shards import Shard
 from galore_fp8.optim.step import Step
 
 # Muon's quintic: five rounds take singular values from about 0.002 and up to between 0.7 and 1.2.
-_ROUNDS = 5
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+# Each round on the Gram matrix alone multiplies its rounding errors by up to 12, so it is formed afresh
+# between runs of rounds. In a small one the errors do not average out, and the runs are shorter.
+_ROUNDS, _SMALL_ROUNDS, _SMALL_RANK = (3, 2), (2, 2, 1), 64
 
 
 class OrthogonalMomentum:
-    chunk_elements = 2**24
+    # Products with an r × r result fill a GPU only several at a time.
+    chunk_elements = 3 * 2**25
 
     def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
         # One BF16 moment is as small as Adam's two in 8 bits.
@@ -32,11 +37,13 @@ class OrthogonalMomentum:
         return step.group["orthogonal_rms"] * longer**0.5
 
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
-        momentum, weight = self.momentum[span], 1 - step.group["betas"][0]
-        clipped = grad.float() if step.gain is None else grad.float().mul_(step.gain)
-        advanced = momentum.float().lerp(clipped, weight)
-        assign_unless_skipped(momentum, advanced, step.gain)
-        grad.copy_(orthogonalize(advanced.lerp_(clipped, weight), step.shard))
+        # At unit norm fp16's range is enough, and the Gram matrices need the three bits that BF16 lacks.
+        dtype = torch.float16 if grad.is_cuda else torch.float32
+        beta, join_norms = step.group["betas"][0], None if step.shard is None else step.shard.norm
+        unit = unit_nesterov(
+            grad, self.momentum[span], dtype, beta=beta, gain=step.gain, join_norms=join_norms
+        )
+        rescale(orthogonalize(unit, step.shard), out=grad)
 
     def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
         momentum = self.momentum[index]
@@ -44,20 +51,34 @@ class OrthogonalMomentum:
 
 
 def orthogonalize(stack: Tensor, shard: Shard | None = None) -> Tensor:
-    """Bring the singular values of each matrix of fp32 [n, a, b] near 1, by Newton-Schulz iteration.
+    """Bring the singular values of matrices [n, a, b] of unit norm near 1. This overwrites `stack`.
 
     With a `shard`, they are slices along their longer side, and only the small Gram matrices are exchanged.
     """
     wide = stack.shape[1] < stack.shape[2] if shard is None else shard.dim == 1
-    tall = stack.mT if wide else stack
-    norms = torch.linalg.matrix_norm(tall, keepdim=True)
-    tall = tall / (norms if shard is None else shard.norm(norms)).clamp_(min=1e-20)
-    if tall.is_cuda:
-        tall = tall.bfloat16()
-    for _ in range(_ROUNDS):
-        gram = tall.mT @ tall if shard is None else shard.sum(tall.mT @ tall)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-        # On the diagonal the linear term costs r additions, not a copy of the whole stack.
-        polynomial.diagonal(dim1=1, dim2=2).add_(_LINEAR)
-        tall = tall @ polynomial
-    return tall.mT if wide else tall
+    spare = torch.empty_like(stack)
+    with torch.autocast(stack.device.type, enabled=False):
+        for rounds in _SMALL_ROUNDS if stack.shape[1 if wide else 2] < _SMALL_RANK else _ROUNDS:
+            gram = stack @ stack.mT if wide else stack.mT @ stack
+            if shard is not None:
+                gram = shard.sum(gram.float()).to(gram.dtype)
+            factor = _newton_schulz_factor(gram, rounds)
+            torch.bmm(*((factor.mT, stack) if wide else (stack, factor)), out=spare)
+            stack, spare = spare, stack
+    return stack
+
+
+def _newton_schulz_factor(gram: Tensor, rounds: int) -> Tensor:
+    """F such that X F is a tall X after `rounds` of X ← X p(XᵀX), from its Gram matrix XᵀX alone."""
+    factor = polynomial = _polynomial(gram)
+    for _ in range(rounds - 1):
+        gram = polynomial.mT @ (gram @ polynomial)
+        polynomial = _polynomial(gram)
+        factor = factor @ polynomial
+    return factor
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+    polynomial.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+    return polynomial

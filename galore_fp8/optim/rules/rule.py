@@ -27,7 +27,7 @@ class Rule(Protocol):
         """What multiplies the learning rate, for this step's direction."""
 
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
-        """Advance the matrices `span`, and overwrite their contiguous `grad` with the direction."""
+        """Advance the matrices `span`, and overwrite `grad`, which may be strided, with the direction."""
 
     def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
         """Move one matrix's state into a new basis. `rotate(x, p)` moves an fp32 moment of order p."""
