@@ -10,17 +10,8 @@ defaults:
   - parallel: ddp
   - logger: wandb
   - experiment: null
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 hydra:
-  # A run keeps its files in run_dir, so Hydra needs no folder and no log of its own.
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: runs
-    subdir: .
   help:
     template: |
       usage: galore-fp8 train [-m] [--config-dir DIR] [GROUP=CHOICE ...] [KEY=VALUE ...]

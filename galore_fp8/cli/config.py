@@ -24,6 +24,7 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 _KEYS = schema.key_types(Config)
 _TEXT_KEYS = {key for key, hint in _KEYS.items() if str in (hint, *typing.get_args(hint))}
 _OVERRIDE = re.compile(r"(\+{0,2})([\w.]+)=(.*)", re.DOTALL)
+_KEY_FOR_A_PATH = {"data": "data.path", "model": "model.pretrained"}
 
 _BASE = schema.defaults(Config)
 _BASE["data"]["path"] = MISSING  # An experiment that chooses no data must not get the sample in silence.
@@ -42,6 +43,8 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
 
 
 def to_config(composed: DictConfig) -> Config:
+    if "experiment" in composed:
+        raise ValueError("an experiment's file must start with the line `# @package _global_`")
     return Config.from_dict(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 
 
@@ -82,9 +85,12 @@ def _explain(error: Exception) -> str:
             f"cannot read {error.override!r} as KEY=VALUE; quote a value that has spaces, as in "
             "data.path='my text.txt', or through make ARGS=\"data.path='my text.txt'\""
         )
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={choice} does not exist; choose from {', '.join(error.options)}"
+    if isinstance(error, MissingConfigException):
+        group, _, choice = str(error.missing_cfg_file).partition("/")
+        if (CONFIG_DIR / group).is_dir():
+            shipped = sorted(file.stem for file in (CONFIG_DIR / group).glob("*.yaml"))
+            own = f", or set {_KEY_FOR_A_PATH[group]}={choice}" if group in _KEY_FOR_A_PATH else ""
+            return f"{group}={choice} does not exist; choose from {', '.join(error.options or shipped)}{own}"
     if match := re.search(r"Could not override '([\w.]+)'", text):
         groups = [folder.name for folder in CONFIG_DIR.iterdir() if folder.is_dir()]
         return schema.unknown_key(match[1], [*_KEYS, *groups])

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     from galore_fp8.training.folder import RECORD, read_run  # Only now, since torch takes seconds to load.
     from galore_fp8.training.perplexity import evaluate_pretrained, evaluate_run
 
-    folder, own_data = Path(arguments.model).expanduser(), "data.path" not in given
+    folder, own_data = Path(arguments.model).expanduser(), given.get("data.path") is None
     if (folder / RECORD).exists():
         if not own_data:  # how the run read its own data says nothing of this
             given = {f"data.{name}": getattr(Config().data, name) for name in _SOURCE_KEYS} | given
@@ -58,8 +58,9 @@ def _setting(argument: str) -> tuple[str, Any]:
     if key not in KEYS:
         raise ValueError(f"eval does not take {key}; it takes {', '.join(KEYS)}")
     hint = schema.key_types(Config)[key]
+    as_typed = str in (hint, *typing.get_args(hint)) and text != "null" and not text.startswith(("'", '"'))
     try:
-        return key, text if str in (hint, *typing.get_args(hint)) else yaml.safe_load(text)
+        return key, text if as_typed else yaml.safe_load(text)
     except yaml.YAMLError:
         return key, text  # which the schema refuses, saying what it expects
 

@@ -22,7 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="as for train, such as model=llama_7b"
     )
-    return _smoke(load_config(parser.parse_args(argv).overrides))
+    parser.add_argument("--config-dir", metavar="DIR", help="further choices for the groups, as for train")
+    arguments = parser.parse_intermixed_args(argv)
+    return _smoke(load_config(arguments.overrides, arguments.config_dir))
 
 
 def _smoke(config: Config) -> int:

@@ -16,26 +16,47 @@ from omegaconf import DictConfig, OmegaConf
 
 from galore_fp8.cli.config import CONFIG_DIR, plain_errors, quote_text, to_config
 
+# A run keeps its files in run_dir, so Hydra needs no folder and no log of its own. These are not in
+# train.yaml, since they must also hold for a run's saved config.
+_NO_HYDRA_OUTPUT = (
+    "hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null", "hydra.run.dir=.",
+    "hydra.sweep.dir=runs", "hydra.sweep.subdir=.",
+)  # fmt: skip
+_FLAGS_WITH_A_VALUE = (
+    "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp",
+    "--info", "-i", "--experimental-rerun",
+)  # fmt: skip
+
 
 def main(argv: list[str]) -> int:
-    arguments = quote_text(argv, multirun=bool({"-m", "--multirun"} & set(argv)))
+    flags, overrides = _separate(argv)
+    overrides = quote_text(overrides, multirun=bool({"-m", "--multirun"} & set(flags)))
     failures: list[Exception] = []
 
     @hydra.main(str(CONFIG_DIR), "train", version_base="1.3")
     def job(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            return _run(composed, _job_name(composed, arguments))
+            return _run(composed, _job_name(composed, overrides))
         try:
             return _run(composed)
         except Exception as error:  # Hydra would add a line that names the job, and there is only one.
             failures.append(error)
             return None
 
-    with plain_errors(), _command_line(arguments):
+    with plain_errors(), _command_line([*_NO_HYDRA_OUTPUT, *overrides, *flags]):
         job()
         if failures:
             raise failures[0]
     return 0
+
+
+def _separate(argv: list[str]) -> tuple[list[str], list[str]]:
+    """The flags and the overrides. Hydra refuses a flag that stands between two overrides."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    for before, argument in zip(["", *argv], argv, strict=False):
+        (flags if argument.startswith("-") or before in _FLAGS_WITH_A_VALUE else overrides).append(argument)
+    return flags, overrides
 
 
 def _run(composed: DictConfig, subfolder: str = "") -> float | None:
@@ -63,10 +84,10 @@ def _command_line(arguments: list[str]) -> Iterator[None]:
         sys.argv, os.environ["HYDRA_FULL_ERROR"] = previous
 
 
-def _job_name(composed: DictConfig, arguments: list[str]) -> str:
+def _job_name(composed: DictConfig, overrides: list[str]) -> str:
     """The subfolder of `run_dir` for one job of a multirun, named by the values that vary."""
     job = dict(given.split("=", 1) for given in HydraConfig.get().overrides.task if "=" in given)
-    typed = OverridesParser.create().parse_overrides([a for a in arguments if a.partition("=")[0] in job])
+    typed = OverridesParser.create().parse_overrides([o for o in overrides if o.partition("=")[0] in job])
     fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
     varied = {key: value.strip("'") for key, value in job.items() if key not in fixed}
     if "run_dir" in varied or OmegaConf.is_interpolation(composed, "run_dir"):

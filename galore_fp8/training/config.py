@@ -51,7 +51,7 @@ class DataConfig:
     path: str | None = None
     text_column: str | None = None
     tokenizer: str | None = None
-    sample_by: str = "document"
+    sample_by: Literal["document", "paragraph", "line"] = "document"
     validation_path: str | None = None
     validation_fraction: ProperFraction | None = None
     name: str | None = None
@@ -199,6 +199,8 @@ class Config:
     logger: LoggerConfig = LoggerConfig()
 
     def __post_init__(self) -> None:
+        if self.run_dir == "":  # An unset shell variable must not make a run of the current folder.
+            raise ValueError("run_dir is empty; give a folder, or null for a name under runs/")
         if self.precision == "fp32" and self.model.dtype != "fp32":
             raise ValueError("precision=fp32 needs model.dtype=fp32")
         if self.model.checkpoint_span > 1 and self.parallel.strategy == "fsdp":

@@ -78,7 +78,8 @@ def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
 
     total = torch.zeros((), dtype=torch.float64, device=device)
     with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "fp32"), reuse_weights():
-        for batch in tqdm(rows.split(train.micro_batch_size), desc="Evaluating", unit="batch", delay=1):
+        batches = rows.split(train.micro_batch_size)
+        for batch in tqdm(batches, desc="Evaluating", unit="batch", delay=1, disable=None):
             total += summed_loss(corpus.validation_at(batch).to(device))
     loss = total / len(rows)
     sizes = {"tokens": len(rows) * train.seq_len, "seq_len": train.seq_len}

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from galore_fp8.nn.llama_config import ROPE_SCALING_KEYS, LlamaConfig
+from galore_fp8.training.folder import RECORD
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -82,6 +83,8 @@ class Pretrained:
 def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
     """A Llama checkpoint, by its folder or its name on the Hub."""
     folder = _fetch(os.fspath(name), ["*.json", "*.jinja", "tokenizer.model", "merges.txt"])
+    if (folder / RECORD).exists() and not (folder / CONFIG_FILE).exists():
+        raise ValueError(f"{name} is a run's folder; make a model of it with `galore-fp8 export` first")
     try:
         config = _llama_config(_read_json(folder / CONFIG_FILE))
     except (ValueError, TypeError) as error:

@@ -85,6 +85,10 @@ def test_the_residual_works_with_either_gradient(gradient, share):
         ("optim.lr=1,2", "add -m"),
         ("text.txt", "data.path='my text.txt'"),
         ("run_dir=${nothing}", "run_dir"),
+        ("run_dir=", "run_dir is empty"),
+        ("data.sample_by=word", "data.sample_by must be document or paragraph or line"),
+        ("data=texts/mine.txt", "choose from c4, moby_dick, random, or set data.path=texts/mine.txt"),
+        ("model=someone/llama", "or set model.pretrained=someone/llama"),
     ],
 )
 def test_a_mistake_gets_one_line(overrides, message):

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import yaml
 
 from galore_fp8.cli.main import COMMANDS, main
 from galore_fp8.training.folder import read_run
@@ -75,6 +76,37 @@ def test_a_saved_config_repeats_its_run(tmp_path):
     assert main(["train", "--config-dir", "run", "--config-name", "config", "run_dir=again"]) == 0
     first, second = (json.loads((tmp_path / name / "result.json").read_text()) for name in ("run", "again"))
     assert first["val_loss"] == second["val_loss"]
+    assert {file.name for file in tmp_path.iterdir()} == {"run", "again", "cache", "words.txt"}
+
+
+def test_flags_may_stand_between_overrides(tmp_path, capsys):
+    (tmp_path / "mine" / "model").mkdir(parents=True)
+    (tmp_path / "mine" / "model" / "wide.yaml").write_text("hidden_size: 640")
+    assert main(["train", "seed=7", "--config-dir", "mine", "model=wide", "--cfg", "job", "run_dir=a,b"]) == 0
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["seed"], shown["model"]["hidden_size"], shown["run_dir"]) == (7, 640, "a,b")
+
+
+@pytest.mark.parametrize("command", ["train", "smoke", "estimate"])
+def test_ones_own_experiment_is_found_and_needs_its_header(command, tmp_path, capsys):
+    (tmp_path / "mine" / "experiment").mkdir(parents=True)
+    (tmp_path / "mine" / "experiment" / "bare.yaml").write_text("seed: 1")
+    assert main([command, "--config-dir", "mine", "experiment=bare"]) == 2
+    assert "# @package _global_" in capsys.readouterr().err
+
+
+def test_eval_reads_quotes_and_null_as_train_does(tmp_path, capsys):
+    assert main(["train", *small_overrides(tmp_path)]) == 0
+    assert main(["eval", "run", "data.path=words.txt", "train.eval_sequences=4"]) == 0
+    assert main(["eval", "run", "data.path='words.txt'", "data.name=null", "train.eval_sequences=4"]) == 0
+    plain, quoted = capsys.readouterr().out.splitlines()
+    assert plain == quoted
+
+
+def test_a_run_as_a_pretrained_model_is_pointed_to_export(tmp_path, capsys):
+    (tmp_path / "run.json").write_text("{}")
+    assert main(["train", f"model.pretrained={tmp_path}"]) == 2
+    assert "galore-fp8 export" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="no make")
