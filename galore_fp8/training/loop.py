@@ -15,7 +15,13 @@ from galore_fp8.training.folder import CHECKPOINTS, RESULT, choose_folder, claim
 from galore_fp8.training.guards import Guard, first_non_finite
 from galore_fp8.training.metrics import Row, read_metrics
 from galore_fp8.training.monitor import Monitor
-from galore_fp8.training.resume import begin_run, plan_run, report_complete
+from galore_fp8.training.resume import (
+    begin_run,
+    naming_optim_changes,
+    plan_run,
+    report_complete,
+    starting_step,
+)
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.smoke import preflight
 from galore_fp8.training.step import Stepper
@@ -40,9 +46,7 @@ def train(config: Config) -> Row | None:
         run = build(config, world, corpus)
         checkpoints = Checkpoints(folder / CHECKPOINTS, run.parallel, keep=config.checkpoint.keep)
         saved = checkpoints.latest()
-        start = saved.step if saved else 0
-        if start > config.train.steps:
-            raise ValueError(f"{folder} is at step {start}, past train.steps={config.train.steps}")
+        start = world.from_main(lambda: starting_step(folder, config, saved.step if saved else None))
         if start == config.train.steps:
             report_complete(folder, config)
             return world.from_main(lambda: _finish(folder))
@@ -51,7 +55,8 @@ def train(config: Config) -> Row | None:
         if config.train.preflight:
             preflight(run.model_config, run.precision, world.device)
         if saved:
-            checkpoints.restore(saved)
+            with naming_optim_changes(folder, config):
+                checkpoints.restore(saved)
         world.from_main(lambda: begin_run(folder, record, corpus, start))
         stepper = Stepper(run)
         monitor = stack.enter_context(Monitor(run, stepper.guard, folder, record.wandb_id, start))

@@ -1,8 +1,10 @@
 """Whether a command may continue the run in a folder, and how it then differs from that run."""
 
+import contextlib
 import dataclasses
 import logging
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,12 @@ from galore_fp8.training.folder import CHECKPOINTS, RECORD, RESULT, TOKENIZER, R
 from galore_fp8.training.schema import flatten
 
 logger = logging.getLogger(__name__)
+
+# The settings that decide which tensors the optimizer keeps.
+_STATE_KEYS = {
+    f"optim.{name}"
+    for name in ("method", "rank", "gradient", "proj_type", "rule", "moments", "residual", "residual_share")
+}
 
 
 def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> RunRecord:
@@ -28,6 +36,34 @@ def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> R
     elif saved.config != config:
         return wanted  # That attempt saved nothing, so this one takes its place.
     return dataclasses.replace(wanted, wandb_id=saved.wandb_id)
+
+
+def starting_step(folder: Path, config: Config, checkpoint_step: int | None) -> int:
+    """The steps done. A complete run counts even with no checkpoint, or its metrics would be lost."""
+    step, steps = checkpoint_step or 0, config.train.steps
+    if checkpoint_step is None and (folder / RESULT).exists():
+        step = read_run(folder).config.train.steps
+        if step < steps:
+            raise ValueError(
+                f"{folder} is complete and has no checkpoint to go on from; choose another run_dir"
+            )
+    if step > steps:
+        raise ValueError(f"{folder} is at step {step}, past train.steps={steps}")
+    return step
+
+
+@contextlib.contextmanager
+def naming_optim_changes(folder: Path, config: Config) -> Iterator[None]:
+    """The optimizer refuses a saved state in terms of its tensors. Say which settings lie behind that."""
+    try:
+        yield
+    except ValueError as error:
+        changes = _changed_settings(read_run(folder).config, config)
+        if not (causes := [change for key, change in changes.items() if key in _STATE_KEYS]):
+            raise
+        raise ValueError(
+            f"{folder} holds the state of a different optimizer ({'; '.join(causes)}); choose another run_dir"
+        ) from error
 
 
 def begin_run(folder: Path, record: RunRecord, corpus: Corpus, step: int) -> None:

@@ -84,6 +84,15 @@ def test_a_complete_run_is_left_as_it_is(finished, tmp_path, caplog):
     assert contents(finished) == before
 
 
+def test_a_complete_run_without_a_checkpoint_is_not_overwritten(tmp_path):
+    result = train(small_config(tmp_path, "checkpoint.enabled=false"))
+    before = contents(tmp_path / "run")
+    assert train(small_config(tmp_path, "checkpoint.enabled=false", "optim.lr=0.5")) == result
+    with pytest.raises(ValueError, match="no checkpoint to go on from"):
+        train(small_config(tmp_path, "train.steps=9"))
+    assert contents(tmp_path / "run") == before
+
+
 def test_more_steps_go_on_with_a_warning_about_the_rate(finished, tmp_path, caplog):
     train(small_config(tmp_path, "train.steps=12"))
     assert [row["step"] for row in read_metrics(finished)] == list(range(1, 13))
@@ -97,7 +106,9 @@ def test_more_steps_go_on_with_a_warning_about_the_rate(finished, tmp_path, capl
         ("data.tokenizer=bpe:270", "different tokenizer (data.tokenizer was None, is bpe:270"),
         ("seed=0", "words.txt has changed"),
         ("train.steps=4", "is at step 8, past train.steps=4"),
-        ("optim.rank=8", "rank"),
+        ("optim.rank=8", "different optimizer (optim.rank was 4, is 8)"),
+        ("optim=adamw", "different optimizer (optim.method was galore, is adamw"),
+        ("optim.moments=8bit", "different optimizer (optim.moments was param, is 8bit)"),
     ],
 )
 def test_a_different_run_is_refused_and_nothing_is_lost(change, message, finished, tmp_path):
