@@ -24,9 +24,7 @@ _LINE_SECONDS = 10.0
 
 def flops_per_token(sizes: LlamaConfig, seq_len: int) -> int:
     """Of forward and a full backward, counted as in the PaLM paper: work saved or repeated does not show."""
-    head_dim = sizes.head_dim or sizes.hidden_size // sizes.num_attention_heads
-    queries = head_dim * sizes.num_attention_heads
-    keys = head_dim * (sizes.num_key_value_heads or sizes.num_attention_heads)
+    queries, keys = sizes.head_size * sizes.num_attention_heads, sizes.head_size * sizes.key_value_heads
     layer = sizes.hidden_size * (2 * queries + 2 * keys + 3 * sizes.intermediate_size)
     matrices = sizes.num_hidden_layers * layer + sizes.hidden_size * sizes.vocab_size
     return 6 * matrices + 12 * sizes.num_hidden_layers * queries * seq_len
