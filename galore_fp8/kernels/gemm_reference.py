@@ -11,6 +11,8 @@ from galore_fp8.kernels.quantized import BLOCK, dequantize
 
 
 def gemm_reference(problem: Problem) -> None:
+    if problem.out.is_meta:
+        return
     with torch.autocast(problem.out.device.type, enabled=False):
         if problem.zero_rest:
             problem.out.zero_()

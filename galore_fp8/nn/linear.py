@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from galore_fp8.ops import linear
+from galore_fp8.ops.conversion import change_class
 from galore_fp8.ops.grouped_linear import grouped_linear
 
 
@@ -73,7 +74,7 @@ def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -
     """
     patterns = [skip] if isinstance(skip, str) else list(skip)
     named = list(model.named_modules(remove_duplicate=False))
-    layers = [(name, module) for name, module in named if is_standard_linear(module)]
+    layers = {module for _, module in named if is_standard_linear(module)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to convert")
     skipped = set()
@@ -83,9 +84,10 @@ def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -
         if not matches and pattern != "lm_head":
             raise ValueError(f"skip names {pattern!r}, which is no module of {type(model).__name__}")
         skipped |= inside
-    for _, module in layers:
-        if module not in skipped:
-            module.__class__ = FP8Linear
+    if layers <= skipped:
+        raise ValueError(f"{type(model).__name__} has no nn.Linear layer to convert outside {patterns}")
+    for layer in layers - skipped:
+        change_class(layer, FP8Linear)
     return model
 
 

@@ -4,6 +4,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.hooks import ModelHook, add_hook_to_module
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -152,6 +153,22 @@ def test_conversion_keeps_parameters_and_skips_by_whole_names():
     assert list(model.state_dict()) == keys
     with pytest.raises(ValueError, match="haed"):
         convert_to_fp8(model, skip=["haed"])
+
+
+def test_a_conversion_that_would_change_nothing_is_refused():
+    with pytest.raises(ValueError, match="to convert outside"):
+        convert_to_fp8(nn.ModuleDict({"body": nn.Conv1d(4, 4, 1), "lm_head": nn.Linear(4, 9)}))
+
+
+def test_conversion_reaches_a_layer_that_a_device_map_has_wrapped():
+    layer, x = add_hook_to_module(nn.Linear(40, 50), ModelHook()), randn(9, 40)
+    assert torch.equal(convert_to_fp8(layer)(x), fp8_linear(x, layer.weight, layer.bias))
+
+
+def test_the_meta_device_gives_shapes():
+    layer = FP8Linear(40, 50, device="meta")
+    layer(torch.empty(3, 40, device="meta")).sum().backward()
+    assert layer.weight.grad.shape == (50, 40)
 
 
 @pytest.mark.parametrize("projected", [False, True])
