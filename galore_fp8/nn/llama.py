@@ -69,6 +69,7 @@ class Llama(nn.Module):
             targets: [B, T], each token's successor. −100 is left out of the mean.
             documents: [B, T], each token's document. A token attends only within its own.
         """
+        _check_batch(tokens, targets=targets, documents=documents)
         fused = self.fused and not in_fp8_mode()
         hidden, pending = self._run_layers(tokens, documents, fused)
         norm = self.model.norm
@@ -123,6 +124,14 @@ class Llama(nn.Module):
     def _tie(self) -> None:
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
+
+
+def _check_batch(tokens: Tensor, **others: Tensor | None) -> None:
+    if tokens.dim() != 2:
+        raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
+    for name, other in others.items():
+        if other is not None and other.shape != tokens.shape:
+            raise ValueError(f"{name} {list(other.shape)} must have the shape of tokens {list(tokens.shape)}")
 
 
 def _checkpointed(

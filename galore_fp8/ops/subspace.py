@@ -1,10 +1,27 @@
 """The low-rank subspace of one weight's gradient: backward writes into it, the optimizer reads it."""
 
+import weakref
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 _ATTRIBUTE = "_galore_subspace"
+
+T = TypeVar("T")
+
+
+class WeakLink(Generic[T]):
+    """How a model refers to what its optimizer owns. The link is empty once that is gone, and in a copy."""
+
+    def __init__(self, target: T | None = None) -> None:
+        self._reference = None if target is None else weakref.ref(target)
+
+    def get(self) -> T | None:
+        return None if self._reference is None else self._reference()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeakLink, ()
 
 
 @dataclass(eq=False)
@@ -31,9 +48,13 @@ class Subspace:
 
 
 def attach_subspace(weight: Tensor, subspace: Subspace | None) -> None:
-    """Tie `subspace` to a parameter, or untie it. It is no part of the model's `state_dict`."""
-    setattr(weight, _ATTRIBUTE, subspace)
+    """Tie `subspace` to a parameter for as long as the caller holds it, or untie it.
+
+    A subspace that outlived its optimizer would take gradients that nobody reads.
+    """
+    setattr(weight, _ATTRIBUTE, WeakLink(subspace))
 
 
 def subspace_of(weight: Tensor) -> Subspace | None:
-    return getattr(weight, _ATTRIBUTE, None)
+    link = getattr(weight, _ATTRIBUTE, None)
+    return None if link is None else link.get()

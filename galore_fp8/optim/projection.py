@@ -1,7 +1,7 @@
 """Make a model's backward pass form only low-rank gradients."""
 
+import functools
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from galore_fp8 import ops
+from galore_fp8.ops.conversion import change_class
+from galore_fp8.ops.subspace import WeakLink
 from galore_fp8.optim.galore_adamw import GaLoreAdamW
 from galore_fp8.optim.groups import is_linear
 
@@ -52,7 +54,7 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
             stacklevel=2,
         )
     if unhooked:
-        _set_hooks(model, unhooked, weakref.ref(inner))
+        _set_hooks(model, unhooked, WeakLink(inner))
 
 
 def _layers_of(weights: Iterable[Tensor], model: nn.Module) -> dict[str, nn.Module]:
@@ -80,24 +82,25 @@ def _layers_of(weights: Iterable[Tensor], model: nn.Module) -> dict[str, nn.Modu
 def route_layer(layer: nn.Module) -> bool:
     """Send the layer through the op that projects, if that can be done."""
     if type(layer) is nn.Linear:
-        layer.__class__ = ProjectedLinear
+        change_class(layer, ProjectedLinear)
     return getattr(layer, "honours_subspace", False)
 
 
-def _set_hooks(model: nn.Module, weights: list[Tensor], reference: "weakref.ref[GaLoreAdamW]") -> None:
-    # The reference is weak so that the model does not keep a deleted optimizer's moments alive.
-    def receive_gradient(weight: Tensor) -> None:
-        if (optimizer := reference()) is not None:
-            optimizer._receive_gradient(weight)
-
-    def follow_parameters(module: nn.Module, args: object) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return
-        if (optimizer := reference()) is not None:
-            optimizer._follow_parameters()
-
+def _set_hooks(model: nn.Module, weights: list[Tensor], link: WeakLink[GaLoreAdamW]) -> None:
     for weight in weights:
         if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(receive_gradient)
+            weight.register_post_accumulate_grad_hook(functools.partial(_receive_gradient, link))
     # Trainers move a model to its device after its optimizer is built.
-    model.register_forward_pre_hook(follow_parameters)
+    model.register_forward_pre_hook(functools.partial(_follow_parameters, link))
+
+
+def _receive_gradient(link: WeakLink[GaLoreAdamW], weight: Tensor) -> None:
+    if (optimizer := link.get()) is not None:
+        optimizer._receive_gradient(weight)
+
+
+def _follow_parameters(link: WeakLink[GaLoreAdamW], module: nn.Module, args: object) -> None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    if (optimizer := link.get()) is not None:
+        optimizer._follow_parameters()

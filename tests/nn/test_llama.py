@@ -47,7 +47,8 @@ def project(model, side):
             None if side == "left" else right.T.contiguous(),
         )
         shape = len(weight) if left is None else 20, weight.shape[1] if right is None else 20
-        attach_subspace(weight, Subspace(weight.new_zeros(shape), left, right))
+        weight.owned = Subspace(weight.new_zeros(shape), left, right)  # in place of an optimizer
+        attach_subspace(weight, weight.owned)
     return model
 
 
@@ -235,3 +236,13 @@ def test_a_bad_config_names_its_field(change):
     }
     with pytest.raises(ValueError, match=next(iter(change))):
         LlamaConfig(**sizes | change)
+
+
+def test_a_batch_of_the_wrong_shape_is_named():
+    model, (tokens, targets) = build(), batch()
+    with pytest.raises(ValueError, match="tokens must be"):
+        model(tokens[0])
+    with pytest.raises(ValueError, match="targets"):
+        model(tokens, targets.T)
+    with pytest.raises(ValueError, match="documents"):
+        model(tokens, targets, targets[:, 1:])

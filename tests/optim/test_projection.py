@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -197,3 +198,19 @@ def test_a_grad_scaler_is_refused():
     scaler.scale(model(randn(4, 16)).sum()).backward()
     with pytest.raises(ValueError, match="GradScaler"):
         scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("managed", [False, True])
+def test_a_model_that_is_pickled_or_outlives_its_optimizer_gets_full_gradients(managed):
+    model = nn.Sequential(nn.Linear(12, 9, bias=False))
+    optimizer = GaLoreAdamW([{"params": [model[0].weight], "rank": 2}])
+    project_gradients(model, optimizer, managed=managed)
+    x = randn(5, 12)
+    model(x).square().sum().backward()
+    optimizer.step()
+    loaded = pickle.loads(pickle.dumps(model))
+    del optimizer
+    gc.collect()
+    for each in (loaded, model):
+        each(x).sum().backward()
+        torch.testing.assert_close(each[0].weight.grad, x.sum(0).expand(9, 12))
