@@ -10,9 +10,8 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.forms import Form, Forms
-from galore_fp8.kernels.gemm import OUTPUT_DTYPES
 from galore_fp8.ops.linear_group import Kept, LinearGroup
-from galore_fp8.ops.precision import compute_dtype, fp8_or_warn
+from galore_fp8.ops.precision import check_fp8_dtypes, compute_dtype, fp8_or_warn
 from galore_fp8.ops.saving import restore, save
 from galore_fp8.ops.subspace import subspace_of
 
@@ -25,7 +24,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool =
     if not fp8 and not is_projected:
         return F.linear(x, weight, bias)
     dtype = compute_dtype(x)
-    _check(x, weight, bias, dtype if fp8 else None)
+    _check(x, weight, bias)
+    if fp8:
+        check_fp8_dtypes(x, weight, dtype)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     if torch.compiler.is_compiling() and not is_projected:
         y = _compiled_forward(rows, weight, dtype)
@@ -35,15 +36,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool =
     return y if bias is None else y + bias.to(dtype)
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, fp8_dtype: torch.dtype | None) -> None:
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"an input {list(x.shape)} does not fit a weight {list(weight.shape)}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"a bias {list(bias.shape)} does not fit a weight {list(weight.shape)}")
     if x.device != weight.device:
         raise ValueError(f"the input is on {x.device} and the weight on {weight.device}")
-    if fp8_dtype is not None and any(d not in OUTPUT_DTYPES for d in (fp8_dtype, x.dtype, weight.dtype)):
-        raise ValueError(f"FP8 layers take BF16, fp16 or fp32, not {x.dtype} with a {weight.dtype} weight")
 
 
 def _group(weight: Tensor, fp8: bool, dtype: torch.dtype) -> LinearGroup:
@@ -93,9 +92,8 @@ def _compiled_backward(grad_output: Tensor, x: Tensor, weight: Tensor, trains: b
         grad = group.prepare(grad_output, group.gradient_forms())
         inputs = group.prepare(x, Form.COLUMNS) if trains else Forms()
         (grad_weight,) = group.weight_gradients(grad, group.keep(inputs), in_place=False)
-        return group.input_gradient(grad, x.dtype), weight.new_empty(
-            0
-        ) if grad_weight is None else grad_weight
+        grad_input = group.input_gradient(grad, x.dtype)
+    return grad_input, weight.new_empty(0) if grad_weight is None else grad_weight
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor, torch.dtype], output: Tensor) -> None:

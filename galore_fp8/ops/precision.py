@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import supports_fp8
+from galore_fp8.kernels.gemm import OUTPUT_DTYPES
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -14,6 +15,11 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
     is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else x.dtype
+
+
+def check_fp8_dtypes(x: Tensor, weight: Tensor, result: torch.dtype) -> None:
+    if any(dtype not in OUTPUT_DTYPES for dtype in (result, x.dtype, weight.dtype)):
+        raise ValueError(f"FP8 layers take BF16, fp16 or fp32, not {x.dtype} with a {weight.dtype} weight")
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from galore_fp8 import GroupedFP8Linear, fp8_linear
+from galore_fp8.ops import precision
 from tests.support.accuracy import randn, relative_error
 
 
@@ -54,3 +55,28 @@ def test_all_groups_empty_give_zeros(real_device, rows):
 def test_bad_offsets_are_named(offsets, cause):
     with pytest.raises(ValueError, match=cause):
         GroupedFP8Linear(2, 8, 8)(randn(10, 8), torch.tensor(offsets))
+
+
+def test_compiled_passes_give_the_same_bits(real_device):
+    layer = GroupedFP8Linear(3, 200, 136).to(real_device)
+    x = randn(300, 200, device=real_device).requires_grad_()
+    offsets = torch.tensor([0, 7, 7, 300], device=real_device)
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if x.is_cuda else "aot_eager")
+    results = [passes(lambda x, f=f: f(x, offsets), layer, x) for f in (compiled, layer)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_card_without_fp8_runs_unquantized_after_a_warning(monkeypatch, compiled):
+    monkeypatch.setattr(precision, "supports_fp8", lambda device: False)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
+    layer, x, offsets = GroupedFP8Linear(3, 200, 136), randn(50, 200).requires_grad_(), [2, 9, 9, 45]
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    precision.fp8_or_warn.cache_clear()
+    try:
+        with pytest.warns(UserWarning, match="A100 has no FP8"):
+            results = passes(lambda x: run(x, torch.tensor(offsets)), layer, x)
+    finally:
+        precision.fp8_or_warn.cache_clear()
+    exact = passes(one_by_one(layer, offsets, lambda x, w: x.double() @ w.double().T), layer, x)
+    assert all(relative_error(*pair) < 1e-6 for pair in zip(results, exact, strict=True))
