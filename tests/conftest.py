@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -36,8 +37,8 @@ def pytest_collection_modifyitems(config, items):
 
 def run_on(path):
     device = torch.device("cpu" if path in ("reference", "interpreter") else "cuda")
-    level = {"interpreter": Tier.FP8, "portable": min(Tier.FP8, tier(device))}.get(path, tier(device))
-    with force_tier(level):
+    level = {"interpreter": Tier.FP8, "portable": min(Tier.FP8, tier(device))}.get(path)
+    with contextlib.nullcontext() if level is None else force_tier(level):
         yield device
 
 

@@ -6,6 +6,7 @@ defaults:
 
 model:
   activation_checkpointing: true
+  checkpoint_span: 2
 optim:
   moments: 8bit
   # Only the cohort that is due holds full gradients, so small cohorts lower the peak.

@@ -3,6 +3,7 @@
 defaults:
   - override /model: llama_1b
   - override /data: c4
+  - override /optim: galore_c4
 
 optim:
   rank: 512

@@ -3,6 +3,7 @@
 defaults:
   - override /model: llama_7b
   - override /data: c4
+  - override /optim: galore_c4
 
 model:
   dtype: bf16

@@ -1,5 +1,5 @@
 # The baseline. The matrices learn at lr × scale, and the embedding, head and norms at lr.
 method: adamw
 gradient: full
-lr: 0.01
-scale: 0.08
+lr: 0.04
+scale: 0.02

@@ -1,7 +1,7 @@
 # Full gradients, with what the subspace misses applied too. It keeps no more state than GaLore.
 gradient: full
-lr: 0.01
-scale: 0.125
+lr: 0.02
+scale: 0.0625
 update_proj_gap: 25
 carry_moments: true
 residual: true

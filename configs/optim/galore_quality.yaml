@@ -1,7 +1,7 @@
 # Projected gradients, tuned for loss: orthogonalised momentum, and a rotating quarter of the residual.
 gradient: projected
-lr: 0.01
-scale: 0.25
+lr: 0.04
+scale: 0.0625
 update_proj_gap: 50
 cohorts: 4
 carry_moments: true

@@ -5,6 +5,6 @@ grid:
   optim: adamw
   precision: bf16
 variants:
-  lr_0.01: {optim.lr: 0.01, optim.scale: [0.05, 0.08, 0.125]}
-  lr_0.005: {optim.lr: 0.005, optim.scale: [0.1, 0.16, 0.25]}
+  lr_0.04: {optim.lr: 0.04, optim.scale: [0.0125, 0.02, 0.03125]}
   lr_0.02: {optim.lr: 0.02, optim.scale: [0.025, 0.04, 0.0625]}
+  lr_0.08: {optim.lr: 0.08, optim.scale: [0.00625, 0.01, 0.015625]}

@@ -2,7 +2,7 @@
 grid:
   experiment: quality_60m
 variants:
-  full: {optim: galore_full, optim.scale: [0.0625, 0.125, 0.25]}
-  quality: {optim: galore_quality, optim.scale: [0.125, 0.25, 0.5]}
-  projected: {optim: galore_projected, optim.scale: [0.125, 0.25, 0.5]}
+  full: {optim: galore_full, optim.scale: [0.03125, 0.0625, 0.125]}
+  quality: {optim: galore_quality, optim.scale: [0.03125, 0.0625, 0.125]}
+  projected: {optim: galore_projected, optim.scale: [0.0625, 0.125, 0.25]}
   paper: {optim: galore_paper, precision: bf16, optim.scale: [0.125, 0.25, 0.5]}

@@ -8,4 +8,4 @@ variants:
   full_gradients: {optim.gradient: full}
   unfused: {model.fused: false}
   # The options of experiment=7b_24gb that change the arithmetic. Recomputing and requantizing do not.
-  as_on_24gb: {model.dtype: bf16, optim.moments: 8bit, optim.cohorts: 64}
+  as_on_24gb: {model.dtype: bf16, optim.moments: 8bit, optim.cohorts: 96}

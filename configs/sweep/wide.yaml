@@ -7,8 +7,8 @@ grid:
   model.num_attention_heads: 16
   optim.rank: 256
 variants:
-  adamw_bf16: {optim: adamw, precision: bf16, optim.scale: 0.04}
-  full_fp8: {optim: galore_full, optim.scale: 0.0625}
-  quality_fp8: {optim: galore_quality, optim.scale: 0.125}
-  projected_fp8: {optim: galore_projected, optim.scale: 0.125}
+  adamw_bf16: {optim: adamw, precision: bf16, optim.scale: 0.01}
+  full_fp8: {optim: galore_full, optim.scale: 0.03125}
+  quality_fp8: {optim: galore_quality, optim.scale: 0.03125}
+  projected_fp8: {optim: galore_projected, optim.scale: 0.0625}
   paper_bf16: {optim: galore_paper, precision: bf16, optim.scale: 0.125}

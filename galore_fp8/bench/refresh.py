@@ -17,9 +17,9 @@ from galore_fp8.optim.bases import BasisRequest, find_bases
 CASES = [
     (11008, 4096, 1024, torch.float32, 1),
     (11008, 4096, 1024, torch.bfloat16, 1),
-    (4096, 4096, 1024, torch.bfloat16, 2),
-    (5461, 2048, 512, torch.bfloat16, 2),
-    (2048, 2048, 512, torch.bfloat16, 4),
+    (4096, 4096, 1024, torch.bfloat16, 1),
+    (5461, 2048, 512, torch.bfloat16, 8),
+    (2048, 2048, 512, torch.bfloat16, 8),
     (1376, 512, 128, torch.float32, 8),
 ]
 CPU_CASES = [(344, 128, 32, torch.float32, 2)]

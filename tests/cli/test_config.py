@@ -56,7 +56,7 @@ def test_benchmarks_are_offline_and_take_32768_tokens_a_step(experiment):
 
 def test_an_experiments_rank_does_not_turn_adamw_into_galore():
     optim = load_config(["experiment=c4_60m", "optim=adamw"]).optim
-    assert (optim.rank_for(512), optim.projected, optim.scale) == (None, False, 0.08)
+    assert (optim.rank_for(512), optim.projected, optim.scale) == (None, False, 0.02)
 
 
 @pytest.mark.parametrize(("gradient", "share"), [("full", 1.0), ("projected", 0.25)])
