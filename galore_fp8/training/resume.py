@@ -16,6 +16,7 @@ from galore_fp8.training.schema import flatten
 
 logger = logging.getLogger(__name__)
 
+_ORDER_KEYS = ("seed", "train.seq_len")
 # The settings that decide which tensors the optimizer keeps.
 _STATE_KEYS = {
     f"optim.{name}"
@@ -88,6 +89,7 @@ def report_complete(folder: Path, config: Config) -> None:
 def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
     settings = _changed_settings(saved.config, wanted.config)
     model = _changes(_model_of(saved), _model_of(wanted))
+    order = [settings[key] for key in _ORDER_KEYS if key in settings]
     if saved.identity["tokenizer"] != wanted.identity["tokenizer"]:
         keys = [settings[key] for key in ("data.tokenizer", "data.path") if key in settings]
         what, details = "tokenizer", keys or ["its entries have changed"]
@@ -96,6 +98,8 @@ def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
         what, details = "data set", keys or [f"the text of {wanted.config.data.path} has changed"]
     elif model:
         what, details = "model", list(model.values())
+    elif wanted.config.data.streaming and order:  # A stream's saved place holds for one order only.
+        what, details = "order of the stream", order
     else:
         return
     raise ValueError(
@@ -118,7 +122,7 @@ def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
         logger.warning(
             "the new settings move the learning rate of step %d from %.3g to %.3g", step + 1, before, now
         )
-    if saved.batch_size != wanted.batch_size or changes.keys() & {"seed", "train.seq_len"}:
+    if saved.batch_size != wanted.batch_size or changes.keys() & _ORDER_KEYS:
         logger.warning(
             "seed, train.seq_len or the global batch (%d sequences, was %d) has changed, and with it the "
             "order of the data: some text will be repeated or passed over",

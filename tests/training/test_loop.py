@@ -120,6 +120,16 @@ def test_a_different_run_is_refused_and_nothing_is_lost(change, message, finishe
     assert contents(finished) == before
 
 
+@pytest.mark.parametrize("change", ["seed=1", "train.seq_len=8"])
+def test_a_stream_in_another_order_is_refused_and_nothing_is_lost(change, tmp_path):
+    streamed = ("data.streaming=true", "data.validation_fraction=0")
+    train(small_config(tmp_path, *streamed, "train.steps=2"))
+    before = contents(tmp_path / "run")
+    with pytest.raises(ValueError, match=f"order of the stream .{change.partition('=')[0]} was"):
+        train(small_config(tmp_path, *streamed, "train.steps=3", change))
+    assert contents(tmp_path / "run") == before
+
+
 def test_a_folder_in_use_or_of_other_files_is_refused(tmp_path):
     with claim(tmp_path / "run"), pytest.raises(ValueError, match="another run is using"):
         train(small_config(tmp_path))
