@@ -93,6 +93,8 @@ def _explain(error: Exception) -> str:
             return f"{group}={choice} does not exist; choose from {', '.join(error.options or shipped)}{own}"
     if match := re.search(r"Could not override '([\w.]+)'", text):
         groups = [folder.name for folder in CONFIG_DIR.iterdir() if folder.is_dir()]
+        if match[1] in groups:
+            return f"{match[1]}= chooses from a group, and this config has none; change its file instead"
         return schema.unknown_key(match[1], [*_KEYS, *groups])
     if match := re.search(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} gives several values; add -m to run each of them"

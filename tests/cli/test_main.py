@@ -71,12 +71,14 @@ def test_a_multirun_gives_each_job_a_folder_and_its_own_precision(tmp_path):
     assert max(losses.values()) < 1.05 * min(losses.values())
 
 
-def test_a_saved_config_repeats_its_run(tmp_path):
+def test_a_saved_config_repeats_its_run(tmp_path, capsys):
     assert main(["train", *small_overrides(tmp_path)]) == 0
     assert main(["train", "--config-dir", "run", "--config-name", "config", "run_dir=again"]) == 0
     first, second = (json.loads((tmp_path / name / "result.json").read_text()) for name in ("run", "again"))
     assert first["val_loss"] == second["val_loss"]
     assert {file.name for file in tmp_path.iterdir()} == {"run", "again", "cache", "words.txt"}
+    assert main(["train", "--config-dir", "run", "--config-name", "config", "precision=bf16"]) == 2
+    assert "change its file instead" in capsys.readouterr().err
 
 
 def test_flags_may_stand_between_overrides(tmp_path, capsys):
