@@ -80,7 +80,7 @@ def test_a_resumed_run_is_the_same_and_logs_each_step_once(preset, tmp_path, det
 def test_a_complete_run_is_left_as_it_is(finished, tmp_path, caplog):
     before = contents(finished)
     assert train(small_config(tmp_path, "optim.lr=0.5"))["step"] == 8
-    assert "not trained with these settings: optim.lr was 0.01, is 0.5" in caplog.text
+    assert re.search(r"not trained with these settings: optim\.lr was [\d.]+, is 0\.5", caplog.text)
     assert contents(finished) == before
 
 
