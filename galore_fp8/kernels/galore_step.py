@@ -141,7 +141,10 @@ def _fused_is_faster(grad: Tensor, basis: Tensor, allow_tf32: bool) -> bool:
     in_16_bits = grad.dtype == basis.dtype != torch.float32
     if not in_16_bits and not allow_tf32:
         return True
-    return tier(grad.device) == Tier.HOPPER and (in_16_bits or grad.stride(1) == 1)
+    if tier(grad.device) != Tier.HOPPER:
+        return False
+    # In 16 bits ours saves a launch, which counts only while the product is short.
+    return grad.numel() < 2**25 if in_16_bits else grad.stride(1) == 1
 
 
 def _step_reference(
