@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -145,7 +145,8 @@ def _join_launched(device: str, timeout: timedelta) -> World:
         raise ValueError(f"{launched} processes were launched, but this one has joined {state.num_processes}")
     atexit.register(_leave)
     limits = (timeout, _PATIENCE, timeout) if launched > 1 else ()
-    channels = [Channel(dist.new_group(backend="gloo", timeout=limit)) for limit in limits]
+    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
+    channels = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # every rank is a member
     # accelerate's CPU is cpu:0, which equals no tensor's device.
     place = torch.device("cpu") if device == "cpu" else state.device
     return World(place, state.process_index, launched, True, *channels)
