@@ -13,7 +13,6 @@ from galore_fp8.data import Corpus, Loader, document_ids, load_corpus
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.nn import Llama, LlamaConfig, convert_to_fp8
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
-from galore_fp8.optim.rules import RULES
 from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import configure_torch, device_name, limit_memory, usable_precision
@@ -164,8 +163,6 @@ def _initialize(config: Config, model: Llama) -> None:
 
 def _build_optimizer(config: Config, owned: nn.Module, sizes: LlamaConfig) -> GaLoreAdamW:
     optim = config.optim
-    if optim.rule not in RULES:
-        raise ValueError(f"optim.rule must be {' or '.join(RULES)}, not {optim.rule!r}")
     rank = optim.rank_for(sizes.hidden_size)
     names = (
         "update_proj_gap", "proj_type", "refresh", "cohorts", "carry_moments", "rule", "orthogonal_rms",

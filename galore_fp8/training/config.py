@@ -90,6 +90,11 @@ class OptimConfig:
     residual_share: Fraction | Auto = "auto"
 
     def __post_init__(self) -> None:
+        if self.rule != OptimConfig.rule:
+            from galore_fp8.optim.rules import RULES  # only now, since it loads torch
+
+            if self.rule not in RULES:
+                raise ValueError(f"optim.rule must be {' or '.join(RULES)}, not {self.rule!r}")
         if self.residual_share == 0:
             raise ValueError("optim.residual_share must be above 0; set optim.residual=false for none")
         if self.projected and self.refresh == "svd":

@@ -68,6 +68,7 @@ def test_the_residual_works_with_either_gradient(gradient, share):
     ("overrides", "message"),
     [
         ("optim.lrr=1", "unknown key optim.lrr; did you mean optim.lr?"),
+        ("optim.rule=muon", "optim.rule must be adam or orthogonal"),
         ("steps=1", "did you mean train.steps?"),
         ("+train.stepz=1", "unknown key train.stepz"),
         ("optim=sgd", "optim=sgd does not exist; choose from adamw, galore"),
