@@ -62,7 +62,7 @@ def _norms(matrices: Sequence[Tensor], axis: int, weights: Tensor | None = None)
     return norms
 
 
-def _inverse(norms: Tensor) -> Tensor:
+def inverse_norms(norms: Tensor) -> Tensor:
     return norms.clamp_(min=_SMALLEST_NORM).reciprocal_()
 
 
@@ -90,8 +90,10 @@ def residual_terms(
     residuals = [grad.contiguous() for grad in grads]
     projected = 1 if side == "right" else 0
     norms = _norms(residuals, 1 - projected)
-    inner = _inverse(norms if join_norms is None else join_norms(norms))
-    outer = _inverse(_norms(residuals, projected, inner)).mul_(boost * math.sqrt(grads[0].shape[projected]))
+    inner = inverse_norms(norms if join_norms is None else join_norms(norms))
+    outer = inverse_norms(_norms(residuals, projected, inner)).mul_(
+        boost * math.sqrt(grads[0].shape[projected])
+    )
     return (
         ScaledMatrices(residuals, outer, inner)
         if side == "right"

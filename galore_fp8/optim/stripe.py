@@ -10,9 +10,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from galore_fp8.kernels.rescale import line_norms, rescale
+from galore_fp8.kernels.residual import inverse_norms
 from galore_fp8.optim.bases import Bases
-
-_SMALLEST_NORM = 1e-12
 
 
 def basis_rows(projectors: Bases) -> Tensor:
@@ -56,10 +55,6 @@ def normalize_residual(
 
     stored, long_dim, short_dim = (residual.mT, 2, 1) if on_left else (residual, 1, 2)
     norms = line_norms(stored, long_dim)
-    inner = _inverse(norms if join_norms is None else join_norms(norms))
-    outer = _inverse(line_norms(stored, short_dim, inner)).mul_(size * width**0.5)
+    inner = inverse_norms(norms if join_norms is None else join_norms(norms))
+    outer = inverse_norms(line_norms(stored, short_dim, inner)).mul_(size * width**0.5)
     rescale(stored, stored, *((inner, outer) if on_left else (outer, inner)))
-
-
-def _inverse(norms: Tensor) -> Tensor:
-    return norms.clamp_(min=_SMALLEST_NORM).reciprocal_()

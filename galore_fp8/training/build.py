@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from galore_fp8.data import Corpus, Loader, document_ids, load_corpus
 from galore_fp8.kernels.dispatch import describe_paths
+from galore_fp8.kernels.language import round_up
 from galore_fp8.nn import Llama, LlamaConfig, convert_to_fp8
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
 from galore_fp8.optim.schedules import lr_factor
@@ -115,7 +116,7 @@ def model_config(config: Config, vocab_size: int) -> LlamaConfig:
         sizes, source = _open_pretrained(config.model.pretrained).config, "that of model.pretrained"
     else:
         values = {field.name: getattr(config.model, field.name) for field in dataclasses.fields(LlamaConfig)}
-        values["vocab_size"] = values["vocab_size"] or -(-vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+        values["vocab_size"] = values["vocab_size"] or round_up(vocab_size, _VOCAB_MULTIPLE)
         values["max_position_embeddings"] = max(values["max_position_embeddings"], config.train.seq_len)
         sizes, source = LlamaConfig(**values), "model.vocab_size"
     if vocab_size > sizes.vocab_size:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.quantize import quantize
 from galore_fp8.kernels.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.nn import LlamaConfig
@@ -111,7 +112,7 @@ def _in_whole_blocks(config: LlamaConfig) -> LlamaConfig:
             f"transformers' FP8 format needs a width that is a multiple of {BLOCK}, "
             f"and this model's is {config.hidden_size}; export it without --fp8"
         )
-    return dataclasses.replace(config, intermediate_size=-(-config.intermediate_size // BLOCK) * BLOCK)
+    return dataclasses.replace(config, intermediate_size=round_up(config.intermediate_size, BLOCK))
 
 
 def _unquantized(config: LlamaConfig) -> list[str]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.language import round_up
+
 # Enough for plain steps and the default cohorts. A graph takes driver memory, which no cap of torch's counts.
 KEPT = 12
 # In elements. Kernels are chosen by their operands' alignment, so a view starts where a tensor could.
@@ -104,7 +106,7 @@ class FullGradients:
 
 
 def _room(weight: Tensor) -> int:
-    return -(-weight.numel() // _ALIGNMENT) * _ALIGNMENT
+    return round_up(weight.numel(), _ALIGNMENT)
 
 
 def _drop_cublas_workspaces() -> None:

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard as Placement
 
+from galore_fp8.kernels.language import ceil_div
 from galore_fp8.nn import Llama
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups
 from galore_fp8.optim.options import SIDES
@@ -98,7 +99,7 @@ class FullySharded(Parallel):
                     f"parallel=fsdp cannot cut the {size} {lines} of {name} into {ranks} equal parts, as "
                     "GaLore needs; use a number of ranks that divides it, or parallel=ddp"
                 )
-            length = -(-size // ranks)
+            length = ceil_div(size, ranks)
             if length * (ranks - 1) >= size:
                 raise ValueError(
                     f"parallel=fsdp would leave a rank none of the {size} {lines} of {name}; "
