@@ -45,7 +45,12 @@ def test_an_override_goes_to_the_case_before_it_or_else_to_all():
 
 @pytest.mark.parametrize(
     ("words", "named"),
-    [(["8b"], "workload '8b'"), (["tiny:ours"], "contender 'ours'"), (["tiny", "optim.rnk=1"], "optim.rnk")],
+    [
+        (["8b"], "workload '8b'"),
+        (["tiny:ours"], "contender 'ours'"),
+        (["tiny", "optim.rnk=1"], "optim.rnk"),
+        (["tiny", "optim.rule=absent"], "optim.rule"),
+    ],
 )
 def test_a_mistake_is_named_before_anything_runs(words, named, tmp_path, capsys):
     assert main(["bench", "training", *words, "--out", str(tmp_path / "out")]) == 2
@@ -124,11 +129,13 @@ def test_a_job_that_hangs_is_given_up():
 def test_the_command_adds_to_earlier_figures_and_outlives_a_failure(tmp_path, capsys):
     earlier = {"workload": "tiny", "contender": "liger", "status": "not installed"}
     results.write_rows(tmp_path, [earlier])
-    cases = ["tiny:projected", "optim.rule=absent", "tiny:residual", *SMALL]
+    # No check of the config opens the data, so this fails only in the job's own process.
+    cases = ["tiny:projected", f"data.path={tmp_path / 'absent.txt'}", "tiny:residual", *SMALL]
     assert main(["bench", "training", *cases, "--steps", "1", "--out", str(tmp_path)]) == 1
     kept, failed, measured = json.loads((tmp_path / "training.json").read_text())["rows"]
     assert kept == earlier
-    assert failed["status"].startswith("failed: ValueError: optim.rule")
+    assert failed["status"].startswith("failed: ")
+    assert "absent.txt" in failed["status"]
     assert f"{measured['tokens_per_s']:,.0f}" in capsys.readouterr().out
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
 
