@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from galore_fp8.nn import convert_to_fp8
 from galore_fp8.ops.subspace import subspace_of
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
 from tests.optim.toy import QUALITY, assert_same, backward, build, everything, matrices, toy, train
@@ -70,6 +71,20 @@ def most_full_gradients_alive(optimizer):
     for weight in matrices(optimizer):
         weight.register_hook(count)
     return counts
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_model_that_has_already_run_compiled_stops_forming_full_gradients(fp8):
+    model, optimizer = build()
+    if fp8:
+        convert_to_fp8(model)
+    model.compile(backend="aot_eager")
+    train(model, optimizer, [0])
+    project_gradients(model, optimizer)
+    counts = most_full_gradients_alive(optimizer)
+    backward(model, 1)
+    assert max(counts) == 0
+    assert all(optimizer.gradient_of(weight).any() for weight in matrices(optimizer))
 
 
 def test_a_foreign_loop_never_holds_the_full_gradients_nor_sees_them():
