@@ -20,7 +20,7 @@ class Result:
 
     Attributes:
         tokens, seconds: [points], the latter a mean over the runs that had their device to themselves.
-        losses: [runs, points].
+        losses: [seeds, points]. Several runs of one seed count once, as their mean.
         shared: No run had, so the speed is not the setting's own.
     """
 
@@ -105,6 +105,7 @@ def _result(runs: list[RunFolder], metric: str) -> Result:
     )
     peaks = [peak for run in runs for row in run.metrics if (peak := row.get("peak_memory_gib"))]
     settings = {key: value for key, value in runs[0].settings.items() if key != "seed"}
+    seeds = np.array([run.settings["seed"] for run in runs])
     alone = np.array([run.at_once == 1 for run in runs])
     shared = not alone.any()
     return Result(
@@ -112,7 +113,7 @@ def _result(runs: list[RunFolder], metric: str) -> Result:
         settings,
         tokens.mean(0),
         seconds[alone | shared].mean(0),
-        losses,
+        np.stack([losses[seeds == seed].mean(0) for seed in np.unique(seeds)]),
         max(peaks, default=None),
         shared,
     )

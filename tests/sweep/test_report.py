@@ -81,6 +81,19 @@ def test_speeds_come_from_the_seeds_that_ran_alone(tmp_path):
         assert ("†" in markdown(summary)) == (at_once > 1)
 
 
+def test_a_repeated_seed_counts_once_and_still_gives_its_speed(tmp_path):
+    for name, seed, loss, seconds, at_once in [
+        ("a", 0, 3.0, 30, 3),
+        ("b", 1, 4.0, 30, 3),
+        ("c", 0, 3.2, 10, 1),
+    ]:
+        write_run(tmp_path / name, [5.0, loss], f"seed={seed}", seconds=seconds)
+        write_trial(tmp_path / name, "mine", at_once)
+    (row,) = csv.DictReader(csv_text(summarize(tmp_path)).splitlines())
+    expected = {"seeds": 2, "loss_mean": 3.55, "loss_std": 0.9 / 2**0.5, "loss_min": 3.1, "tokens_per_s": 100}
+    assert {key: float(row[key]) for key in expected} == pytest.approx(expected)
+
+
 def test_without_validation_the_training_loss_is_reported(tmp_path):
     write_run(tmp_path, [3.0], metric="loss")
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "out")]) == 0
