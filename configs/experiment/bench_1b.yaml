@@ -3,6 +3,7 @@
 defaults:
   - override /model: llama_1b
   - override /data: random
+  - override /optim: galore_projected
   - override /logger: none
 
 model:
