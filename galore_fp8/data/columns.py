@@ -9,6 +9,8 @@ from galore_fp8.data.decoding import peek
 logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 200
+# Chats and token ids. Beside one of these, the only column of strings is an id or a label.
+_NOT_PLAIN_TEXT = ("messages", "conversation", "conversations", "input_ids")
 
 
 def same_name(name: str, wanted: str | None) -> bool:
@@ -20,6 +22,11 @@ def choose_column(names: Sequence[str], strings: Sequence[str], wanted: str | No
     exact = [name for name in names if name == (wanted or "text")]
     matches = exact or [name for name in names if same_name(name, wanted)]
     if not matches and wanted is None:
+        if other := [name for name in names if name in _NOT_PLAIN_TEXT and name not in strings]:
+            raise ValueError(
+                f"{where}: {other[0]!r} is not plain text, and there is no column called 'text' among "
+                f"{list(names)}; add one, or set text_column"
+            )
         matches = list(strings)
     if len(matches) == 1:
         return matches[0]

@@ -31,6 +31,8 @@ def csv_texts(path: Path, column: str | None) -> Iterator[str]:
         return
     delimiter, start = _named_header(tables, column) or _guessed_header(tables, path)
     (header_line, header), *body = tables[delimiter][start:]
+    if start:
+        logger.warning("%s: taking line %d as the header, and passing over those above", path, header_line)
     strings = [name for index, name in enumerate(header) if _holds_words(body, index)]
     index = header.index(choose_column(header, strings, column, f"{path}, line {header_line}"))
     dialect: dict[str, Any] = {
@@ -75,8 +77,9 @@ def _rows(
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error as error:
+        cause = str(error).replace(f"'{_ONE_COLUMN}'", "end of line")
         raise ValueError(
-            f"{path}, line {line}: a quoted field is malformed ({error}); a quote inside it must be doubled"
+            f"{path}, line {line}: a quoted field is malformed ({cause}); a quote inside it must be doubled"
         ) from None
 
 
@@ -93,9 +96,18 @@ def _named_header(tables: dict[str, list[Row]], column: str | None) -> tuple[str
         (line, -len(cells), delimiter != _ONE_COLUMN, delimiter, index)
         for delimiter, rows in tables.items()
         for index, (line, cells) in enumerate(rows[:_TITLE_ROWS])
-        if any(same_name(cell, column) for cell in cells)
+        if any(same_name(cell, column) for cell in cells) and not _is_record(rows, index, column)
     ]
     return min(found)[-2:] if found else None
+
+
+def _is_record(rows: list[Row], index: int, column: str | None) -> bool:
+    """Whether the column's name is only a value in this row, of a table that began above it."""
+    cells = rows[index][1]
+    if len(cells) == 1 or not any(len(row) == len(cells) and row[-1].strip() for _, row in rows[:index]):
+        return False
+    recurs = any(row != cells and same_name(cell, column) for _, row in rows for cell in row)
+    return recurs or not all(map(_could_be_name, cells))
 
 
 def _guessed_header(tables: dict[str, list[Row]], path: Path) -> tuple[str, int]:

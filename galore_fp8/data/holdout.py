@@ -21,7 +21,7 @@ _BUCKETS = 1 << 16
 class Holdout:
     chars: int  # in the whole corpus
     buckets: int = 0  # how many are held out
-    tail: int = 0  # or, where the pieces are too few to choose among, how many of the last characters
+    tail: int = 0  # or, where the pieces are too few to choose among, how many characters from their ends
 
     def mark(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bool]]:
         """Each piece, and whether it is held out. A document ends wherever it changes sides."""
@@ -37,13 +37,13 @@ class Holdout:
         return ((piece, piece.digest() % _BUCKETS < self.buckets) for piece in pieces)
 
     def _by_position(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bool]]:
-        room = self.chars - self.tail
+        """Every piece gives up the same share, so that copies are cut at the same place."""
         for text, ends_document in pieces:
-            if room > 0:
-                yield Piece(text[:room], ends_document), False
-            if room < len(text):
-                yield Piece(text[max(room, 0) :], ends_document), True
-            room -= len(text)
+            kept = len(text) * (self.chars - self.tail) // self.chars
+            if kept:
+                yield Piece(text[:kept], False), False
+            if text:
+                yield Piece(text[kept:], ends_document), True
 
 
 def plan_holdout(pieces: Iterable[Piece], fraction: float | None) -> Holdout:
@@ -59,7 +59,9 @@ def plan_holdout(pieces: Iterable[Piece], fraction: float | None) -> Holdout:
     last = int(np.searchsorted(below, wanted))
     if below[last] - wanted <= (chars - wanted) / 4:
         return Holdout(chars, buckets=last + 1)
-    logger.warning("too few distinct documents to hold some out; holding out the last %d characters", wanted)
+    logger.warning(
+        "too few distinct documents to hold some out; holding out %d characters of their ends", wanted
+    )
     return Holdout(chars, tail=wanted)
 
 

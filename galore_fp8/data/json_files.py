@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,22 @@ def json_texts(path: Path, column: str | None) -> Iterator[str]:
 
 
 def _unwrap(table: dict[str, Any], column: str | None) -> list[Any]:
-    """The records of a file that is one object: {"data": [records]}, {"text": [strings]}, or one record."""
+    """The records of a file that is one object: {"data": [records or strings]}, or one record."""
     for name, value in table.items():
         if same_name(name, column):
             if isinstance(value, dict) and all(key.isdigit() for key in value):  # pandas' default
                 return list(value.values())
             return value if isinstance(value, list) else [table]
     lists = [value for value in table.values() if value and isinstance(value, list)]
-    return lists[0] if len(lists) == 1 and isinstance(lists[0][0], dict) else [table]
+    if len(lists) != 1:
+        return [table]
+    # Strings that are shorter than the rest of the object are one record's tags.
+    holds_the_text = column is None and _chars(lists[0]) > _chars(table.values())
+    return lists[0] if isinstance(lists[0][0], dict) or holds_the_text else [table]
+
+
+def _chars(values: Iterable[Any]) -> int:
+    return sum(len(value) for value in values if isinstance(value, str))
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:

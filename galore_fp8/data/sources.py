@@ -3,7 +3,6 @@
 import abc
 import glob
 import hashlib
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -14,20 +13,12 @@ from galore_fp8.data.cache import Cache, fingerprint
 from galore_fp8.data.columns import record_texts
 from galore_fp8.data.files import ReadOptions, format_by_name, read_file
 from galore_fp8.data.pieces import Piece, cut_documents, take_chars
-
-logger = logging.getLogger(__name__)
+from galore_fp8.data.splits import NOT_DATA, folder_splits, with_usual_names
 
 SAMPLE = Path(__file__).parent / "sample" / "moby_dick.txt.xz"
 _GLANCE = 1 << 16  # how much of a stream identifies it
+_CHOOSE_A_SPLIT = "give the files of the one that you want, or save it with save_to_disk"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(dataset_(info|infos|dict)|state)\.json|cache-\w+\.arrow", re.IGNORECASE
-)
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "eval"},
-}
 
 
 class Source(abc.ABC):
@@ -94,7 +85,7 @@ def open_sources(
     path = str(SAMPLE) if path is None else path
     splits = _open_splits(path, options, **hub)
     if "train" not in splits and len(splits) > 1:
-        raise ValueError(f"{path} has no train split, only {list(splits)}")
+        raise ValueError(f"{path} has no single train split among {list(splits)}; {_CHOOSE_A_SPLIT}")
     train = splits.pop("train", None) or splits.popitem()[1]
     if validation_path is None:
         return train, splits.get("validation")
@@ -110,7 +101,13 @@ def open_sources(
 
 def open_held_out(path: str, options: ReadOptions, **hub: Any) -> Source:
     splits = _open_splits(path, options, **hub)
-    return splits.get("validation") or splits.get("test") or next(iter(splits.values()))
+    if held_out := splits.get("validation") or splits.get("test"):
+        return held_out
+    if len(splits) > 1:
+        raise ValueError(
+            f"{path} has no single validation or test split among {list(splits)}; {_CHOOSE_A_SPLIT}"
+        )
+    return splits.popitem()[1]
 
 
 def _open_splits(path: str, options: ReadOptions, **hub: Any) -> dict[str, Source]:
@@ -120,14 +117,14 @@ def _open_splits(path: str, options: ReadOptions, **hub: Any) -> dict[str, Sourc
     if local.is_dir() and hub.get("name"):  # a clone of a Hub repository: its card defines the names
         return _load_dataset(str(local), options, hub)
     if local.is_dir():
-        splits = _folder_splits(local)
+        splits = folder_splits(local)
     elif local.is_file():
         splits = {"train": [local]}
     elif local.exists():
         raise ValueError(f"{path} is a pipe or a device; the data is read more than once, so give a file")
     elif re.search(r"[*?[]", path):
         matches = sorted(map(Path, glob.glob(str(local), recursive=True)))  # noqa: PTH207 (absolute patterns)
-        files = [file for file in matches if file.is_file() and not _NOT_DATA.fullmatch(file.name)]
+        files = [file for file in matches if file.is_file() and not NOT_DATA.fullmatch(file.name)]
         splits = {"train": files} if files else {}
     elif _HUB_NAME.fullmatch(path) and not format_by_name(local) and not Path(local.parts[0]).is_dir():
         return _load_dataset(path, options, hub)
@@ -138,26 +135,6 @@ def _open_splits(path: str, options: ReadOptions, **hub: Any) -> dict[str, Sourc
     return {split: FileSource(path, files, options) for split, files in splits.items()}
 
 
-def _folder_splits(folder: Path) -> dict[str, list[Path]]:
-    """A folder's data files, by split if some are named as training data. Covers `save_to_disk`."""
-    files: list[Path] = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        files += [Path(parent, name) for name in names if name[0] != "." and not _NOT_DATA.fullmatch(name)]
-    if unknown := sorted(file for file in files if not format_by_name(file)):
-        logger.warning("skipping %d file(s) of unknown format, such as %s", len(unknown), unknown[0])
-    files = sorted(filter(format_by_name, files))
-    splits: dict[str | None, list[Path]] = {}
-    for file in files:
-        words = set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
-        split = next((split for split, marks in _SPLIT_WORDS.items() if words & marks), None)
-        splits.setdefault(split, []).append(file)
-    # Stray names among the rest mean a folder of documents, of which one happens to be about a train.
-    if "train" in splits and (None not in splits or (folder / "dataset_dict.json").exists()):
-        return {split: members for split, members in splits.items() if split}
-    return {"train": files} if files else {}
-
-
 def _load_dataset(path: str, options: ReadOptions, hub: dict[str, Any]) -> dict[str, Source]:
     import datasets
 
@@ -166,7 +143,8 @@ def _load_dataset(path: str, options: ReadOptions, hub: dict[str, Any]) -> dict[
     except Exception as error:  # it raises its own, the Hub client's and the HTTP library's
         cause = " ".join(str(error).split())
         raise ValueError(f"{path} is neither a local file nor a dataset that loads: {cause}") from error
-    return {str(split): HubSource(path, dataset, options.text_column) for split, dataset in splits.items()}
+    named = with_usual_names({str(split): dataset for split, dataset in splits.items()})
+    return {split: HubSource(path, dataset, options.text_column) for split, dataset in named.items()}
 
 
 def _glance(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import importlib.util
 import itertools
 import json
 from collections.abc import Iterable, Sequence
@@ -114,6 +115,10 @@ class PretrainedTokenizer(Tokenizer):
         if loaded.bos_token_id != self.eos_token_id and loaded.encode("a")[:1] == [loaded.bos_token_id]:
             self.separator.append(loaded.bos_token_id)  # its model learned that documents start so
         vocab = loaded.get_vocab()
+        special = {index for index, token in loaded.added_tokens_decoder.items() if token.special}
+        if len(set(vocab.values()) - special - set(loaded.all_special_ids)) < 2:
+            # transformers builds one such from tokenizer_config.json alone, and it drops all text.
+            raise ValueError(f"tokenizer {name!r} has only special tokens; is its tokenizer.json missing?")
         self.vocab_size = max(vocab.values()) + 1
         self.identity = fingerprint(vocab, self.separator, list(self._encode([_PROBE])))
 
@@ -168,9 +173,11 @@ def _from_pretrained(name: str) -> Any:
             str(Path(name).expanduser()) if name.startswith("~/") else name, trust_remote_code=False
         )
     except Exception as error:  # it raises its own, the Hub client's and the HTTP library's
+        cause = " ".join(str(error).split())
+        if "tiktoken" in cause and importlib.util.find_spec("sentencepiece") is None:
+            cause += " If it is a SentencePiece model, as Llama 2's is, `pip install sentencepiece` instead."
         raise ValueError(
-            f"tokenizer {name!r} is not bytes, bpe:SIZE, or a folder or Hub name that loads: "
-            + " ".join(str(error).split())
+            f"tokenizer {name!r} is not bytes, bpe:SIZE, or a folder or Hub name that loads: {cause}"
         ) from error
 
 

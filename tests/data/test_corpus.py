@@ -50,6 +50,19 @@ def test_a_single_short_document_gives_up_its_end(write_jsonl):
     assert train + held_out == text and len(held_out) == -(-len(text) // 4)
 
 
+def test_copies_of_a_single_document_give_up_the_same_end(write_jsonl):
+    (text,) = prose(1, words=400)
+    corpus = load_corpus(write_jsonl(3 * [text]), seq_len=1, validation_fraction=0.25)
+    (train,), (held_out,) = set(documents_of(corpus._train)), set(documents_of(corpus.validation()))
+    assert train + held_out == text
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path, corpus_file):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(ValueError, match=r"only special tokens; is its tokenizer\.json missing"):
+        load_corpus(corpus_file, seq_len=16, tokenizer=tmp_path)
+
+
 def test_validation_rows_are_spread_and_fixed(corpus_file):
     corpus = load_corpus(corpus_file, seq_len=16)
     everything = corpus.validation()

@@ -55,6 +55,7 @@ FORMS = {
     "array.jsonl": json.dumps(RECORDS),
     "strings.json": json.dumps(DOCUMENTS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "wrapped_strings.json": json.dumps({"version": "v2.0", "data": DOCUMENTS}),
     "columns.json": json.dumps({"text": DOCUMENTS}),
     "pandas.json": json.dumps({"text": dict(enumerate(DOCUMENTS))}),
     "capital.jsonl": jsonl(column="Text"),
@@ -143,6 +144,22 @@ def test_a_single_column_may_hold_bare_commas(tmp_path):
     assert read(write(tmp_path, "a.csv", "text\nOne, two\nthree; four\n")) == ["One, two", "three; four"]
 
 
+@pytest.mark.parametrize(
+    ("content", "documents"),
+    [
+        ("id,body\n1,a cat\n2,Text\n3,a dog\n", ["a cat", "Text", "a dog"]),
+        ("source,a book\nid,text\n1,a cat\n", ["a cat"]),
+    ],
+)
+def test_a_cell_that_reads_text_is_the_header_only_below_a_title(tmp_path, content, documents):
+    assert read(write(tmp_path, "a.csv", content)) == documents
+
+
+def test_the_tags_of_a_single_record_are_not_its_text(tmp_path):
+    path = write(tmp_path, "a.json", json.dumps({"body": DOCUMENTS[0], "tags": ["a", "b"]}))
+    assert read(path) == DOCUMENTS[:1]
+
+
 def test_tsv_has_no_quoting_where_its_quotes_are_not_csv_quotes(tmp_path):
     documents = ['"Ahoy," he said.', 'a 5" nail', '"Never closed', "the end"]
     content = "id\ttext\n" + "".join(f"{index}\t{text}\n" for index, text in enumerate(documents))
@@ -162,6 +179,9 @@ def test_half_an_emoji_is_replaced(tmp_path):
 FAULTS = {
     "two.jsonl": ('{"title": "a", "body": "b"}\n' * 2, r"line 1: .*\['title', 'body'\]; set text_column"),
     "two.csv": ("title,body\nAn ode,to joy\n", r"line 1: .*\['title', 'body'\]; set text_column"),
+    "kinds.csv": ("kind,body\nimage,a cat\ntext,words\ntext,more\n", r"line 1: .*\['kind', 'body'\]"),
+    "chat.jsonl": ('{"id": "c1", "messages": [{"content": "hi"}]}\n' * 2, "'messages' is not plain text"),
+    "speech.csv": ('text\n"Ahoy," he said\n', "line 2: .*end of line expected after"),
     "numbers.parquet": (arrow(parquet.ParquetWriter, "blob", pa.binary()), r"\['id', 'blob'\]"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": b}\n', "line 3: invalid JSON"),
     "cut.jsonl": ('{"text": "a"}\n{"text": "b', "line 2: invalid JSON: Unterminated"),

@@ -1,6 +1,7 @@
 """Folders, globs, `save_to_disk` and datasets."""
 
 import json
+import re
 
 import pytest
 
@@ -40,6 +41,27 @@ def test_a_story_about_a_train_is_not_a_split(tmp_path):
     assert read(tmp_path) == ["one", "two"]
 
 
+@pytest.mark.parametrize(
+    ("names", "train", "validation", "warning"),
+    [
+        ("train valid test vocab", "train", "valid", "no split, such as .*vocab"),
+        ("corpus valid test", "corpus", "valid", "only the 1 file"),
+        ("train/a test/train_robbery dev/training_day", "train/a", "dev/training_day", None),
+        ("a b the_test", "a b the_test", None, "the_test.txt is read as ordinary text"),
+        ("test1 test2", "test1 test2", None, None),
+    ],
+)
+def test_no_held_out_file_is_trained_on_in_silence(tmp_path, caplog, names, train, validation, warning):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.txt").write_text(name)
+    if validation:
+        assert splits(tmp_path) == (train.split(), [validation])
+    else:
+        assert read(tmp_path) == train.split()
+    assert re.search(warning, caplog.text) if warning else not caplog.text
+
+
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(tmp_path, write_jsonl):
     write_jsonl(TRAIN, "set/a.jsonl")
     held_out = write_jsonl(VALIDATION, "set/b.jsonl")
@@ -67,7 +89,10 @@ def hub(tmp_path, write_jsonl, monkeypatch):
         write_jsonl(TRAIN[10 * shard : 10 * shard + 10], f"repo/en/train-{shard}.jsonl")
     write_jsonl(VALIDATION, "repo/en/validation-0.jsonl")
     files = [{"split": split, "path": f"en/{split}-*"} for split in ("train", "validation")]
-    card = {"configs": [{"config_name": "en", "data_files": files}]}
+    sft = [files[0] | {"split": "train_sft"}, files[1] | {"split": "test_sft"}]
+    gen = [files[0] | {"split": "train_gen"}, files[1] | {"split": "test_gen"}]
+    configs = {"en": files, "sft": sft, "both": sft + gen}
+    card = {"configs": [{"config_name": name, "data_files": each} for name, each in configs.items()]}
     (tmp_path / "repo" / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
     real = datasets.load_dataset
 
@@ -82,6 +107,15 @@ def hub(tmp_path, write_jsonl, monkeypatch):
 
 def test_a_hub_dataset(hub):
     assert splits("someone/stories", name="en") == (TRAIN, VALIDATION)
+
+
+def test_splits_of_other_names_are_taken_only_where_they_are_clear(hub):
+    options = {"seq_len": 1, "tokenizer": "bytes"}
+    assert read("someone/stories", name="sft") == TRAIN
+    assert documents_of(load_held_out("someone/stories", name="sft", **options).validation()) == VALIDATION
+    for load in (load_corpus, load_held_out):
+        with pytest.raises(ValueError, match=r"no single .* split among .*train_gen"):
+            load("someone/stories", name="both", **options)
 
 
 def test_a_streamed_hub_dataset(hub):
