@@ -41,7 +41,10 @@ class Bucket(ABC, Generic[S]):
     @property
     def storage(self) -> Storage:
         choices: dict[str, Storage] = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": "8bit"}
-        return choices.get(self.group["moments"], self.dtype)
+        # The square of an ordinary gradient underflows in fp16.
+        return choices.get(
+            self.group["moments"], torch.float32 if self.dtype == torch.float16 else self.dtype
+        )
 
     def gradient(self, slot: S) -> Tensor | None:
         """What the next step would apply to this parameter, or None if it would pass it over."""

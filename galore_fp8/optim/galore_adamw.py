@@ -32,7 +32,7 @@ class GaLoreAdamW(Optimizer):
         no_deprecation_warning: Accepted from galore-torch's callers, and ignored.
         seed: Of the refreshes and of stochastic rounding.
         max_grad_norm: Clip in `step`, for trainers that do not call `clip_grad_norm_`.
-        moments: Their storage: "param" (the parameter's dtype), "fp32", "bf16" or "8bit".
+        moments: Their storage: "param" (the parameter's dtype, but fp32 for fp16), "fp32", "bf16" or "8bit".
         stochastic_rounding: Of BF16 weights and moments, so that small updates survive on average.
         allow_tf32: In the projections of fp32 weights.
         cohorts: Refresh a group in this many parts, spread evenly over the gap. None refreshes it at once.

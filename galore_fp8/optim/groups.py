@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from galore_fp8.optim.options import OPTION_NAMES
+
 _ATTENTION_AND_MLP = ("attn", "attention", "mlp", "feed_forward", "ffn")
 
 
@@ -30,6 +32,8 @@ def galore_param_groups(
         target_modules: Regular expressions, searched for in the linear layers' names. Each must match.
         group_options: For the first group: `update_proj_gap`, `scale`, `proj_type`, `lr` and so on.
     """
+    if unknown := [key for key in group_options if key not in (*OPTION_NAMES, "name")]:
+        raise ValueError(f"{unknown[0]} is not an option of a group; choose from {', '.join(OPTION_NAMES)}")
     owners = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
     weights = {
         name: weight

@@ -61,6 +61,7 @@ _CHECKS: dict[str, _Check] = {
     "residual_scale": _SIZE,
     "residual_share": (lambda x: isinstance(x, Real) and 0 < float(x) <= 1, "a fraction in (0, 1]"),
 }
+OPTION_NAMES = (*_CHECKS, "correct_bias")
 
 
 def check_group(group: Group, position: int) -> None:
@@ -68,6 +69,8 @@ def check_group(group: Group, position: int) -> None:
     for key, (holds, expected) in _CHECKS.items():
         if not holds(group.get(key)):
             raise ValueError(f"{key} must be {expected}, got {group[key]!r} (parameter group {position})")
+    if "max_grad_norm" in group:
+        raise ValueError(f"max_grad_norm is an argument of the optimizer, not of parameter group {position}")
     if len(set(group["params"])) < len(group["params"]):
         raise ValueError(f"parameter group {position} lists a parameter twice")
     if group.get("rank") is None:

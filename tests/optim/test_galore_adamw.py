@@ -264,3 +264,20 @@ def test_no_step_waits_for_the_device_not_even_a_refresh(mode, options):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert optimizer.state[matrices(optimizer)[0]]["step"] == 5
+
+
+def test_a_group_cannot_set_the_clipping():
+    with pytest.raises(ValueError, match="max_grad_norm is an argument of the optimizer"):
+        GaLoreAdamW([{"params": [torch.zeros(2, requires_grad=True)], "max_grad_norm": 1.0}])
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_fp16_parameters_step_as_fp64_adam_does_where_the_square_underflows(real_device, rank):
+    param = torch.zeros(3, 3, dtype=torch.float16, device=real_device, requires_grad=True)
+    exact = torch.zeros(3, 3, dtype=torch.float64, requires_grad=True)
+    ours = GaLoreAdamW([{"params": [param], "rank": rank, "refresh": "svd"}], lr=1e-3, eps=1e-8)
+    for weight, optimizer in ((param, ours), (exact, torch.optim.Adam([exact], lr=1e-3, eps=1e-8))):
+        for _ in range(20):
+            weight.grad = torch.diag(torch.tensor([2e-3, 1e-3, 0])).to(weight)
+            optimizer.step()
+    assert (param.cpu() - exact).abs().max() <= 20 * 2**-11 * exact.abs().max()  # a rounding each step

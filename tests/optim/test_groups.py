@@ -47,3 +47,9 @@ def test_patterns_that_match_nothing_are_an_error(patterns, named):
 def test_a_model_without_attention_or_mlp_is_an_error():
     with pytest.raises(ValueError, match="target_modules"):
         galore_param_groups(nn.Sequential(nn.Linear(8, 8)), 4)
+
+
+@pytest.mark.parametrize("option", ["update_gap", "max_grad_norm"])
+def test_an_option_that_nothing_would_read_is_refused(option):
+    with pytest.raises(ValueError, match=f"{option} is not an option of a group"):
+        galore_param_groups(toy(), 4, **{option: 5})
