@@ -58,6 +58,17 @@ def test_the_weight_gradient_accumulates_with_scales_of_either_shape(real_device
     assert_right(out / 2, x, y, ROWS)
 
 
+def test_square_scales_lie_as_the_other_operands_do(real_device):
+    x, y = inputs([3], [], real_device)
+    lhs, rhs = per_token_cast_to_fp8(x), per_token_cast_to_fp8(y)
+    assert lhs[1].shape == (3, 3)
+    plain, transposed = torch.zeros(2, 3, N, device=real_device)
+    deep_gemm.wgrad_gemm_fp8_fp8_fp32_nt(lhs, rhs, plain)
+    deep_gemm.wgrad_gemm_fp8_fp8_fp32_nt(*((data, scale.T) for data, scale in (lhs, rhs)), transposed)
+    assert_right(plain, x, y, ROWS)
+    assert torch.equal(transposed, plain)
+
+
 def test_weight_gradients_grouped_along_k(real_device):
     depths = [144, 0, 128]
     xs, ys = (matrix.split(depths, 1) for matrix in inputs([70], [], real_device))

@@ -35,8 +35,8 @@ def gemm_fp8_fp8_bf16_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
 
 def wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
     """`out += lhs @ rhs.T`, both in 1×128 blocks. Scales may also be shaped [⌈K / 128⌉, rows]."""
-    a, b = (_with_scales_by_row(q) for q in _operands(lhs, rhs, ROW_BLOCK))
-    blockwise_gemm(a, b, out=out, accumulate=True)
+    a, b = _operands(lhs, rhs, ROW_BLOCK)
+    blockwise_gemm(_with_scales_by_row(a, b), _with_scales_by_row(b, a), out=out, accumulate=True)
 
 
 def k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(
@@ -82,9 +82,11 @@ def _operands(lhs: Pair, rhs: Pair, rhs_block: tuple[int, int] = SQUARE_BLOCK) -
     return Quantized(*lhs, ROW_BLOCK), Quantized(*rhs, rhs_block)
 
 
-def _with_scales_by_row(q: Quantized) -> Quantized:
-    by_row = (q.shape[0], ceil_div(q.shape[-1], BLOCK))
-    is_transposed = q.scale.shape != by_row and q.scale.shape[::-1] == by_row
+def _with_scales_by_row(q: Quantized, other: Quantized) -> Quantized:
+    """Square scales could lie either way: they lie as the other operand's do, and else by row."""
+    shown = q if len(set(q.scale.shape)) > 1 else other
+    by_row = (shown.shape[0], ceil_div(shown.shape[-1], BLOCK))
+    is_transposed = shown.scale.shape != by_row and shown.scale.shape[::-1] == by_row
     return Quantized(q.data, q.scale.T, q.block) if is_transposed else q
 
 
