@@ -1,9 +1,12 @@
 """From a `Config` to the objects that train: data, model, optimizer."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +21,7 @@ from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import configure_torch, device_name, limit_memory, usable_precision
 from galore_fp8.training.parallel import Parallel, World, join_world, make_parallel
-from galore_fp8.training.pretrained import open_pretrained
+from galore_fp8.training.pretrained import GENERATION_FILE, open_pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +113,16 @@ def load_data(config: Config) -> Corpus:
     return load_corpus(seq_len=config.train.seq_len, **options)
 
 
+def save_tokenizer(config: Config, corpus: Corpus, folder: Path) -> None:
+    """A pretrained model's stop tokens and sampling settings go with its own tokenizer."""
+    corpus.save_tokenizer(folder)
+    settings = folder / GENERATION_FILE
+    settings.unlink(missing_ok=True)  # an abandoned attempt's
+    if config.uses_pretrained_tokenizer:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(_open_pretrained(config.model.pretrained).folder / GENERATION_FILE, settings)
+
+
 def model_config(config: Config, vocab_size: int) -> LlamaConfig:
     """The model's sizes, for a tokenizer of `vocab_size` entries."""
     if config.model.pretrained is not None:
@@ -141,6 +154,12 @@ def describe(run: Run) -> None:
     rank = config.optim.rank_for(run.model_config.hidden_size)
     method = "AdamW" if rank is None else f"GaLore at rank {rank} with {config.optim.gradient} gradients"
     logger.info("model: %s parameters, %s, %s", f"{parameters:,}", run.precision, method)
+    if config.model.pretrained is not None and not config.uses_pretrained_tokenizer:
+        logger.warning(
+            "data.tokenizer=%s replaces the tokenizer that %s learned with; data.tokenizer=null keeps that",
+            config.data.tokenizer,
+            config.model.pretrained,
+        )
     sequences = run.corpus.train_sequences
     epochs = f", {config.train.steps * run.loader.batch_size / sequences:.2f} epochs" if sequences else ""
     logger.info("data: %d steps of %d tokens%s", config.train.steps, run.tokens_per_step, epochs)

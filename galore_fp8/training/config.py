@@ -211,6 +211,10 @@ class Config:
         if self.model.checkpoint_span > 1 and self.parallel.strategy == "fsdp":
             raise ValueError("parallel=fsdp needs model.checkpoint_span=1: it gathers one layer at a time")
 
+    @property
+    def uses_pretrained_tokenizer(self) -> bool:
+        return self.model.pretrained is not None and self.data.tokenizer in (None, self.model.pretrained)
+
     @classmethod
     def from_dict(cls, values: Any) -> "Config":
         """Check nested plain values. Keys that are absent take their defaults."""

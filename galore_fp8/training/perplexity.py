@@ -22,6 +22,9 @@ def evaluate_run(run_dir: Path, config: Config, *, own_data: bool) -> dict[str, 
     """The newest checkpoint's loss: on the run's held-out split, or on all of `config.data.path`."""
     record, checkpoint = read_run(run_dir), find_checkpoint(run_dir)
     if own_data:
+        if config.uses_pretrained_tokenizer:  # The run has a copy, and the model may have moved.
+            data = dataclasses.replace(config.data, tokenizer=str(run_dir / TOKENIZER))
+            config = dataclasses.replace(config, data=data)
         corpus = load_data(config)
         for part, fingerprint in record.identity.items():
             if corpus.identity[part] != fingerprint:

@@ -15,6 +15,7 @@ from galore_fp8.nn.llama_config import ROPE_SCALING_KEYS, LlamaConfig
 from galore_fp8.training.folder import RECORD
 
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 

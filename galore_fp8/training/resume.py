@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from galore_fp8.data import Corpus
-from galore_fp8.training.build import learning_rate, model_config
+from galore_fp8.training.build import learning_rate, model_config, save_tokenizer
 from galore_fp8.training.config import Config
 from galore_fp8.training.folder import CHECKPOINTS, RECORD, RESULT, TOKENIZER, RunRecord, read_run, write_run
 from galore_fp8.training.schema import flatten
@@ -77,7 +77,7 @@ def begin_run(folder: Path, record: RunRecord, corpus: Corpus, step: int) -> Non
     (folder / RESULT).unlink(missing_ok=True)
     write_run(folder, record)
     if not step:
-        corpus.save_tokenizer(folder / TOKENIZER)
+        save_tokenizer(record.config, corpus, folder / TOKENIZER)
 
 
 def report_complete(folder: Path, config: Config) -> None:

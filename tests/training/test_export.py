@@ -148,6 +148,29 @@ def test_training_continues_from_an_export_with_its_tokenizer(run_dir, home, tmp
     assert evaluate(capsys, tuned) == pytest.approx(evaluate(capsys, run_dir), rel=1e-6)
 
 
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_a_fine_tuned_run_outlives_its_base_model_and_keeps_its_stop_tokens(run_dir, home, tmp_path, capsys):
+    export(run_dir, tmp_path / "base")
+    (tmp_path / "base" / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'base'}")
+    shutil.rmtree(tmp_path / "base")
+    last = json.loads((tuned / "result.json").read_text())["val_loss"]
+    sequences = read_run(tuned).config.train.eval_sequences
+    assert evaluate(capsys, tuned, f"train.eval_sequences={sequences}")["loss"] == pytest.approx(
+        last, rel=1e-5
+    )
+    assert export(tuned, tmp_path / "out")[0].generation_config.eos_token_id == [0, 7]
+
+
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_another_tokenizer_for_a_pretrained_model_is_warned_of(run_dir, home, tmp_path, capsys):
+    export(run_dir, tmp_path / "base")
+    (tmp_path / "base" / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'base'}", "data.tokenizer=bytes")
+    assert "data.tokenizer=bytes replaces the tokenizer" in "".join(capsys.readouterr())
+    assert export(tuned, tmp_path / "out")[0].generation_config.eos_token_id == 256
+
+
 @pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
 def test_mistakes_are_named_and_nothing_is_overwritten(run_dir, home, tmp_path, capsys):
     (tmp_path / "mine.txt").write_text("mine")
