@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
     print("\nThe CUDA context comes on top of what torch reserves.")
     if config.parallel.strategy == "fsdp":
         print("Several GPUs would divide the weights, gradients and moments among them.")
+        print("FSDP's buffers for the layers in flight are not counted.")
     if (limit := config.train.memory_limit_gib) is not None and total > limit * GIB:
         print(f"This is above train.memory_limit_gib={limit:g}.")
     return 0

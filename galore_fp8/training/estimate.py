@@ -95,10 +95,12 @@ def _forward_backward(sizes: Sizes) -> Parts:
         inputs = math.ceil(model.num_hidden_layers / span) + span - 1
         saved, backward = inputs * sizes.weight * model.hidden_size, backward + layer
     copies = [_copies(sizes, sizes.layouts[group]) for group in _GROUPS]
-    reuses = config.train.reuse_weights
+    reuses = sizes.reuses_weights
+    gathers_fp8 = sizes.sharded and sizes.operand == 1
     workspace = max(_head_workspace(sizes, tokens), tokens * backward + (0 if reuses else max(copies) / 2))
     return {
         "copies of the weights": round(model.num_hidden_layers * sum(copies)) if reuses else 0,
+        "weights to gather, in FP8": model.num_hidden_layers * sizes.layer_matrices if gathers_fp8 else 0,
         "activations": round(tokens * saved),
         "workspace": round(workspace),
     }
@@ -116,7 +118,7 @@ def _evaluation(sizes: Sizes) -> int:
     stream += sizes.compute * (sizes.queries + 2 * sizes.keys)
     layer = tokens * (stream + (2 * sizes.compute + _operand(sizes)) * model.intermediate_size)
     head = _head_workspace(sizes, tokens) - sizes.weight * model.vocab_size * model.hidden_size
-    kept = model.num_hidden_layers * sum(copies) if train.reuse_weights else max(copies)
+    kept = model.num_hidden_layers * sum(copies) if sizes.reuses_weights else max(copies)
     return round(kept + max(layer, head))
 
 

@@ -28,6 +28,8 @@ class Sizes:
         self.config, self.model = config, model
         self.weight, self.operand = _BYTES[config.model.dtype], _BYTES[config.precision]
         self.compute = max(2, self.operand)
+        self.sharded = config.parallel.strategy == "fsdp"
+        self.reuses_weights = config.train.reuse_weights and not self.sharded
         width, inner = model.hidden_size, model.intermediate_size
         self.queries = queries = model.num_attention_heads * model.head_size
         self.keys = keys = model.key_value_heads * model.head_size

@@ -94,3 +94,10 @@ def test_the_command_reads_no_data_and_its_parts_add_up(tmp_path, capsys):
     assert parts[0] == round(4 * 6_738_415_616 / 2**30, 2)
     assert sum(parts) == pytest.approx(peak, abs=0.05)
     assert "above train.memory_limit_gib=8" in printed
+
+
+def test_fsdp_keeps_no_copies_of_the_weights_whatever_is_asked():
+    asked, declined = (
+        total(*BASE.split(), "parallel=fsdp", f"train.reuse_weights={x}") for x in ("true", "false")
+    )
+    assert asked == declined
