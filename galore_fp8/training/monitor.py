@@ -12,8 +12,9 @@ from galore_fp8.nn import LlamaConfig
 from galore_fp8.training.build import Run
 from galore_fp8.training.device import peak_flops, peak_memory_gib
 from galore_fp8.training.guards import Guard
-from galore_fp8.training.metrics import MetricsFile, Row, Wandb
+from galore_fp8.training.metrics import MetricsFile, Row
 from galore_fp8.training.step import Outcome
+from galore_fp8.training.wandb_run import Wandb
 
 logger = logging.getLogger(__name__)
 
