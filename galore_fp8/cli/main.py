@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from galore_fp8 import __version__
 from galore_fp8.training.errors import TrainingError
@@ -57,7 +58,11 @@ class _Console(logging.Handler):
         from tqdm import tqdm
 
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        tqdm.write(level + record.getMessage(), file=sys.stderr)  # above any progress bar
+        try:
+            tqdm.write(level + record.getMessage(), file=sys.stderr)  # above any progress bar
+        except OSError:  # The terminal has closed, or Ctrl-C has ended a `tee`. The run must still save.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def _log_to_stderr() -> None:

@@ -4,6 +4,7 @@ This is `accelerate launch`, with the flags that really start N ranks whether or
 """
 
 import os
+import signal
 import socket
 import sys
 
@@ -29,9 +30,13 @@ def main(argv: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    arguments = launch_command_parser().parse_args([*accelerate_flags(int(argv[0])), *argv[1:]])
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        # torch's launcher would undo nohup. accelerate has no flag for this option, but passes it on.
+        arguments.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     # The ranks have said what happened, and the launcher's traceback would only bury it.
     try:
-        launch_command(launch_command_parser().parse_args([*accelerate_flags(int(argv[0])), *argv[1:]]))
+        launch_command(arguments)
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:

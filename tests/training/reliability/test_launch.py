@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pty
 import shlex
 import signal
 import subprocess
@@ -30,9 +31,9 @@ def environment(**more):
 
 
 @contextlib.contextmanager
-def training(arguments, folder):
+def training(arguments, folder, **options):
     """The launcher, once it has trained for two steps. On leaving, waits for all that it started."""
-    with subprocess.Popen(arguments, cwd=ROOT, env=environment()) as launcher:
+    with subprocess.Popen(arguments, cwd=ROOT, env=environment(), **options) as launcher:
         family = []
         try:
             wait_until(lambda: len(read_metrics(folder)) >= 2 or launcher.poll() is not None)
@@ -77,6 +78,31 @@ def test_ranks_save_and_exit_when_the_launcher_dies_without_telling_them(tmp_pat
     with training([*ACCELERATE, *flags, "train.py", *overrides(tmp_path, ENDLESS)], tmp_path) as launcher:
         launcher.send_signal(number)
     assert_saved_its_last_step(tmp_path, ranks)
+
+
+@pytest.mark.parametrize(("connect", "number"), [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)])
+def test_a_run_saves_though_its_output_has_no_reader_any_more(tmp_path, connect, number):
+    reader, writer = connect()
+    command = [sys.executable, "train.py", *overrides(tmp_path, ENDLESS | {"train.eval_every": 1})]
+    with training(command, tmp_path, stdout=writer, stderr=writer) as process:
+        os.close(writer)
+        os.close(reader)
+        process.send_signal(number)
+        assert process.wait(PATIENCE) == 0
+    assert_saved_its_last_step(tmp_path, ranks=1)
+
+
+def test_under_nohup_a_hang_up_stops_neither_the_launcher_nor_a_rank(tmp_path):
+    arguments = shlex.join(overrides(tmp_path, ENDLESS))
+    make = ["nohup", "make", "train", "NPROC=2", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
+    with training(make, tmp_path, stdout=subprocess.DEVNULL) as launcher:
+        for process in psutil.Process(launcher.pid).children(recursive=True):
+            process.send_signal(signal.SIGHUP)
+        later = len(read_metrics(tmp_path)) + 10
+        wait_until(lambda: len(read_metrics(tmp_path)) >= later or launcher.poll() is not None)
+        assert launcher.poll() is None
+        launcher.terminate()
+    assert_saved_its_last_step(tmp_path, ranks=2)
 
 
 def test_the_slurm_script_joins_two_nodes(tmp_path):
