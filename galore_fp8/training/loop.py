@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 def train(config: Config) -> Row | None:
     """Train to `train.steps`, from the newest checkpoint if there is one.
 
-    Returns the last row of metrics, or None if a signal stopped the run first.
+    Returns the last row of metrics, or None if a signal asked to stop, even during the last step.
     """
     world = start_world(config)
     folder = world.from_main(lambda: choose_folder(config, world.size))
@@ -64,14 +64,18 @@ def train(config: Config) -> Row | None:
             for name, part in _stateful(run, monitor).items():
                 part.load_state_dict(saved.extra[name])
 
-        complete = _loop(run, stepper, monitor, checkpoints, start)
-        return world.from_main(lambda: _finish(folder)) if complete else None
+        complete, signalled = _loop(run, stepper, monitor, checkpoints, start)
+        result = world.from_main(lambda: _finish(folder)) if complete else None
+        return None if signalled else result
 
 
-def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints, start: int) -> bool:
-    """Returns whether it reached the last step."""
+def _loop(
+    run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints, start: int
+) -> tuple[bool, bool]:
+    """Returns whether it reached the last step, and whether a signal came."""
     train, saving, guard = run.config.train, run.config.checkpoint, stepper.guard
     held_out = run.corpus.validation(train.eval_sequences)
+    save_due = False
     with StopSignals(run.world) as stop:
         for step in range(start + 1, train.steps + 1):
             monitor.add(stepper(step, diagnose=train.diagnostics and monitor.logs(step)))
@@ -81,7 +85,8 @@ def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints
                 stepper.make_room()
                 monitor.catch_up(validation_loss(run, held_out))
                 stepper.pause_clock()
-            if last or signal or guard.last_chance:
+            save_due = saving.enabled and (save_due or _every(saving.every, step))
+            if last or signal or save_due or guard.last_chance:
                 monitor.catch_up()
             if guard.exhausted:
                 checkpoints.wait()
@@ -90,10 +95,11 @@ def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints
                     f"is in {first_non_finite(run, stepper.forward_backward)}"
                 )
 
-            if saving.enabled and (last or signal or _every(saving.every, step)):
-                monitor.catch_up()
-                parts = _stateful(run, monitor)
-                checkpoints.save(step, {name: part.state_dict() for name, part in parts.items()})
+            # Weights that give no finite step may be past saving, and must not push good ones out.
+            if saving.enabled and (last or signal or (save_due and not guard.streak)):
+                extra = {name: part.state_dict() for name, part in _stateful(run, monitor).items()}
+                checkpoints.save(step, extra, prune=not guard.streak)
+                save_due = False
             elif saving.enabled and step == start + 1:
                 checkpoints.reserve()
                 stepper.pause_clock()
@@ -102,7 +108,7 @@ def _loop(run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints
                 logger.info("stopping on %s after step %d", signal, step)
                 break
         checkpoints.wait()
-    return last
+        return last, stop.requested() is not None
 
 
 def _stateful(run: Run, monitor: Monitor) -> dict[str, Loader | Guard | Monitor]:

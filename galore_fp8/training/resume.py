@@ -42,14 +42,23 @@ def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> R
 def starting_step(folder: Path, config: Config, checkpoint_step: int | None) -> int:
     """The steps done. A complete run counts even with no checkpoint, or its metrics would be lost."""
     step, steps = checkpoint_step or 0, config.train.steps
-    if checkpoint_step is None and (folder / RESULT).exists():
-        step = read_run(folder).config.train.steps
+    complete = (folder / RESULT).exists()
+    if not (step or complete):
+        return 0
+    saved = read_run(folder).config
+    if complete and not (step and saved.checkpoint.enabled):
+        step = saved.train.steps
         if step < steps:
             raise ValueError(
                 f"{folder} is complete and has no checkpoint to go on from; choose another run_dir"
             )
     if step > steps:
         raise ValueError(f"{folder} is at step {step}, past train.steps={steps}")
+    if step == steps != saved.train.steps:
+        raise ValueError(
+            f"{folder} is at step {step} of {saved.train.steps}, so train.steps={steps} leaves nothing to "
+            "train; export and eval take it as it is"
+        )
     return step
 
 
@@ -122,6 +131,8 @@ def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
         logger.warning(
             "the new settings move the learning rate of step %d from %.3g to %.3g", step + 1, before, now
         )
+    if "optim.scale" in changes:
+        logger.warning("%s, which moves the learning rate of the layers' matrices", changes["optim.scale"])
     if saved.batch_size != wanted.batch_size or changes.keys() & _ORDER_KEYS:
         logger.warning(
             "seed, train.seq_len or the global batch (%d sequences, was %d) has changed, and with it the "

@@ -65,6 +65,15 @@ def test_skipped_steps_are_counted_across_a_resume(tmp_path, monkeypatch):
     assert rows[-1]["skipped_steps"] == 4 and math.isfinite(rows[-1]["val_loss"])
 
 
+@pytest.mark.parametrize(
+    ("bad_steps", "kept"), [((6,), [7, 8]), ((5, 6, 7, 8), [2, 4, 8])], ids=["recovers", "does not"]
+)
+def test_no_checkpoint_is_pushed_out_while_steps_are_not_finite(bad_steps, kept, tmp_path, monkeypatch):
+    config = small_config(tmp_path, EAGER, "checkpoint.every=2", "checkpoint.keep=2")
+    train_spoilt(monkeypatch, config, lambda run: spoil_layer(run, lambda run: coming_step(run) in bad_steps))
+    assert sorted(int(path.name[5:]) for path in tmp_path.glob("run/checkpoints/*")) == kept
+
+
 def bad_output(run):
     spoil_layer(run, lambda run: coming_step(run) > 2)
 

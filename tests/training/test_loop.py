@@ -3,6 +3,7 @@ import json
 import math
 import re
 import shutil
+import signal
 
 import pytest
 import torch
@@ -93,8 +94,31 @@ def test_a_complete_run_without_a_checkpoint_is_not_overwritten(tmp_path):
     assert contents(tmp_path / "run") == before
 
 
+def test_a_run_that_went_on_without_saving_is_not_trained_again(finished, tmp_path):
+    longer = small_config(tmp_path, "train.steps=10", "checkpoint.enabled=false")
+    result, before = train(longer), contents(finished)
+    assert train(longer) == result and contents(finished) == before
+
+
+def test_fewer_steps_do_not_make_an_unfinished_run_complete(tmp_path):
+    train(small_config(tmp_path, "checkpoint.every=4"))
+    shutil.rmtree(find_checkpoint(tmp_path / "run").path)
+    (tmp_path / "run" / "result.json").unlink()
+    before = contents(tmp_path / "run")
+    with pytest.raises(ValueError, match="at step 4 of 8"):
+        train(small_config(tmp_path, "train.steps=4"))
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_signal_during_the_last_evaluation_is_passed_on_once_the_run_is_complete(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "validation_loss", lambda *_: signal.raise_signal(signal.SIGTERM) or 1.0)
+    assert train(small_config(tmp_path)) is None
+    assert json.loads((tmp_path / "run" / "result.json").read_text())["step"] == 8
+
+
 def test_more_steps_go_on_with_a_warning_about_the_rate(finished, tmp_path, caplog):
-    train(small_config(tmp_path, "train.steps=12"))
+    train(small_config(tmp_path, "train.steps=12", "optim.scale=0.7"))
+    assert "is 0.7, which moves the learning rate" in caplog.text
     assert [row["step"] for row in read_metrics(finished)] == list(range(1, 13))
     assert "move the learning rate of step 9" in caplog.text
 

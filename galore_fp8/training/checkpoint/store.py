@@ -54,8 +54,11 @@ class Checkpoints:
         """Set the host memory for saves aside now. Call it after a step, when the moments exist."""
         self._staging.reserve(sum(tensor.nbytes for tensor in state.capture(self._parallel).tensors.values()))
 
-    def save(self, step: int, extra: dict[str, Any]) -> None:
-        """Copy the state to the host and start writing it, with rank 0's `extra`. A step is saved once."""
+    def save(self, step: int, extra: dict[str, Any], *, prune: bool = True) -> None:
+        """Copy the state to the host and start writing it, with rank 0's `extra`. A step is saved once.
+
+        Without `prune`, no older checkpoint is deleted.
+        """
         if step == self._last_step:
             return
         start = time.perf_counter()
@@ -64,7 +67,7 @@ class Checkpoints:
         self._staging.fill(share.tensors)
         extra = json.loads(json.dumps(extra))  # The loop goes on changing its own.
         fields = {"step": step, "extra": extra, "optimizer": share.optimizer, "split": share.split}
-        self._pending = self._writer.submit(self._write, fields, time.perf_counter() - start)
+        self._pending = self._writer.submit(self._write, fields, prune, time.perf_counter() - start)
         self._last_step = step
 
     def check(self) -> None:
@@ -98,7 +101,7 @@ class Checkpoints:
         for folder in self.directory.glob(f"{_HIDDEN}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _write(self, fields: Manifest, stall: float) -> None:
+    def _write(self, fields: Manifest, prune: bool, stall: float) -> None:
         world, name, start = self._world, folder_name(fields["step"]), time.perf_counter()
         partial = self.directory / f"{_HIDDEN}{name}"
 
@@ -112,7 +115,9 @@ class Checkpoints:
                 file: facts for share in world.saves.on_all(write_share) for file, facts in share.items()
             }
             manifest = {"files": files, **fields}
-            world.saves.on_all(lambda: self._commit(partial, name, manifest) if world.is_main else None)
+            world.saves.on_all(
+                lambda: self._commit(partial, name, manifest, prune) if world.is_main else None
+            )
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(
@@ -124,7 +129,7 @@ class Checkpoints:
             "saved %s: %.0f MiB in %.1f s, after a pause of %.2f s", name, size / 2**20, seconds, stall
         )
 
-    def _commit(self, partial: Path, name: str, manifest: Manifest) -> None:
+    def _commit(self, partial: Path, name: str, manifest: Manifest, prune: bool) -> None:
         for file in manifest["files"]:
             if not (partial / file).exists():
                 raise OSError(f"rank 0 cannot see {file}; run_dir must be on a disk that all nodes share")
@@ -135,9 +140,10 @@ class Checkpoints:
             _remove(final)
         partial.rename(final)
         _sync(self.directory)
-        folders = newest_first(self.directory)
-        for old in folders[folders.index(final) + self.keep :]:
-            _remove(old)
+        if prune:
+            folders = newest_first(self.directory)
+            for old in folders[folders.index(final) + self.keep :]:
+                _remove(old)
 
 
 def _remove(folder: Path) -> None:
