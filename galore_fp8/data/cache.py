@@ -13,7 +13,7 @@ import filelock
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # raise it whenever the same input would give other tokens, or the files change form
+FORMAT_VERSION = 2  # raise it whenever the same input would give other tokens, or the files change form
 _MANIFEST = "manifest.json"
 _REMEMBER_BYTES = 1 << 26
 

@@ -17,12 +17,14 @@ def same_name(name: str, wanted: str | None) -> bool:
     return name.strip().casefold() == (wanted or "text").strip().casefold()
 
 
-def choose_column(names: Sequence[str], strings: Sequence[str], wanted: str | None, where: str) -> str:
+def choose_column(
+    names: Sequence[str], strings: Sequence[str], wanted: str | None, where: str, lists: Sequence[str] = ()
+) -> str:
     """`wanted` or "text", in any letter case; failing that, the only one of the string columns."""
     exact = [name for name in names if name == (wanted or "text")]
     matches = exact or [name for name in names if same_name(name, wanted)]
     if not matches and wanted is None:
-        if other := [name for name in names if name in _NOT_PLAIN_TEXT and name not in strings]:
+        if other := [name for name in lists if name in _NOT_PLAIN_TEXT]:
             raise ValueError(
                 f"{where}: {other[0]!r} is not plain text, and there is no column called 'text' among "
                 f"{list(names)}; add one, or set text_column"
@@ -42,7 +44,10 @@ def record_texts(records: Iterable[tuple[int, Any]], wanted: str | None, place: 
     rows = [record for _, record in head if isinstance(record, dict)]
     names = list(dict.fromkeys(name for row in rows for name in row))
     strings = [name for name in names if any(isinstance(row.get(name), str) for row in rows)]
-    column = choose_column(names, strings, wanted, f"{place} {head[0][0]}") if names else wanted or "text"
+    lists = [name for name in names if any(isinstance(row.get(name), list) for row in rows)]
+    column = (
+        choose_column(names, strings, wanted, f"{place} {head[0][0]}", lists) if names else wanted or "text"
+    )
     warned = False
     for number, text in records:
         if isinstance(text, dict):

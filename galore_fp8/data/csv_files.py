@@ -96,17 +96,20 @@ def _named_header(tables: dict[str, list[Row]], column: str | None) -> tuple[str
         (line, -len(cells), delimiter != _ONE_COLUMN, delimiter, index)
         for delimiter, rows in tables.items()
         for index, (line, cells) in enumerate(rows[:_TITLE_ROWS])
-        if any(same_name(cell, column) for cell in cells) and not _is_record(rows, index, column)
+        if any(same_name(cell, column) for cell in cells)
+        and (column is not None or not _is_record(rows, index))
     ]
     return min(found)[-2:] if found else None
 
 
-def _is_record(rows: list[Row], index: int, column: str | None) -> bool:
-    """Whether the column's name is only a value in this row, of a table that began above it."""
+def _is_record(rows: list[Row], index: int) -> bool:
+    """Whether "text" is only a value in this row, of a table whose header stands above it."""
     cells = rows[index][1]
-    if len(cells) == 1 or not any(len(row) == len(cells) and row[-1].strip() for _, row in rows[:index]):
+    above = (row for _, row in rows[:index] if len(row) == len(cells) > 1 and row[-1].strip())
+    # A date or a number marks a title.
+    if not any(all(_could_be_name(cell) and not re.match(r"\s*\d", cell) for cell in row) for row in above):
         return False
-    recurs = any(row != cells and same_name(cell, column) for _, row in rows for cell in row)
+    recurs = any(row != cells and same_name(cell, None) for _, row in rows for cell in row)
     return recurs or not all(map(_could_be_name, cells))
 
 

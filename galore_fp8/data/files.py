@@ -114,4 +114,5 @@ def _arrow_batches(file: Any, column: str | None, where: str) -> tuple[str, Iter
 def _schema_column(schema: Any, column: str | None, where: str) -> str:
     kinds = ("string", "large_string", "string_view", "dictionary<values=string", "dictionary<values=large_s")
     strings = [field.name for field in schema if str(field.type).startswith(kinds)]
-    return choose_column(schema.names, strings, column, where)
+    lists = [field.name for field in schema if field.type.num_fields]
+    return choose_column(schema.names, strings, column, where, lists)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from galore_fp8.data.decoding import check_record_size, peek, read_text
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # concatenated files leave byte-order marks between records
 _DECODER = json.JSONDecoder()
+_WRAPPERS = ("data", "documents", "texts")
 
 
 def json_texts(path: Path, column: str | None) -> Iterator[str]:
@@ -28,16 +29,14 @@ def _unwrap(table: dict[str, Any], column: str | None) -> list[Any]:
             if isinstance(value, dict) and all(key.isdigit() for key in value):  # pandas' default
                 return list(value.values())
             return value if isinstance(value, list) else [table]
-    lists = [value for value in table.values() if value and isinstance(value, list)]
-    if len(lists) != 1:
-        return [table]
-    # Strings that are shorter than the rest of the object are one record's tags.
-    holds_the_text = column is None and _chars(lists[0]) > _chars(table.values())
-    return lists[0] if isinstance(lists[0][0], dict) or holds_the_text else [table]
-
-
-def _chars(values: Iterable[Any]) -> int:
-    return sum(len(value) for value in values if isinstance(value, str))
+    lists = {name: value for name, value in table.items() if value and isinstance(value, list)}
+    if len(lists) == 1:
+        ((name, values),) = lists.items()
+        # Under another name, a list of strings is one record's tags or authors.
+        is_corpus = column is None and (len(table) == 1 or name.casefold() in _WRAPPERS)
+        if isinstance(values[0], dict) or (is_corpus and isinstance(values[0], str)):
+            return values
+    return [table]
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:

@@ -27,25 +27,26 @@ def folder_splits(folder: Path) -> dict[str, list[Path]]:
     files = _data_files(folder)
     splits: dict[str, list[Path]] = {}
     unnamed: list[Path] = []
+    plain: set[str] = set()
     for file in files:
-        # The outermost name decides: test/great_train_robbery.txt is test data.
-        split = next(filter(None, map(_split_named, file.relative_to(folder).parts)), None)
+        parts = file.relative_to(folder).parts
+        # test/train_robbery.txt is test data, and tweet_eval/train.txt training data.
+        outright = next(filter(None, map(_split_named_outright, parts)), None)
+        split = outright or next(filter(None, map(_split_named, reversed(parts))), None)
         (splits.setdefault(split, []) if split else unnamed).append(file)
-    held_out = splits.get("validation") or splits.get("test")
-    if not unnamed or ("train" in splits and (folder / "dataset_dict.json").exists()):
+        plain |= {outright} if outright else set()
+
+    if "train" in splits and (not unnamed or (folder / "dataset_dict.json").exists()):
         return splits
-    # A few such names among the rest mean documents, of which one happens to be about a train or a test.
-    if not held_out or 2 * len(unnamed) >= len(files):
-        if held_out:
-            logger.warning("%s is read as ordinary text; to hold it out, set validation_path", held_out[0])
-        return {"train": files}
-    if "train" in splits:
+    if not unnamed and plain == splits.keys():
+        return splits
+    if "train" in plain and len(plain) > 1 and 2 * len(unnamed) < len(files):
         logger.warning("skipping %d file(s) whose names give no split, such as %s", len(unnamed), unnamed[0])
-    else:
-        logger.warning(
-            "training on only the %d file(s) not named as held out, as %s is", len(unnamed), held_out[0]
-        )
-    return {"train": unnamed} | splits
+        return splits
+    # A folder of documents, of which some happen to be about a train or a test.
+    if held_out := splits.get("validation") or splits.get("test"):
+        logger.warning("%s is not taken for a split, but read with the rest of its folder", held_out[0])
+    return {"train": files}
 
 
 def with_usual_names(splits: dict[str, T]) -> dict[str, T]:
@@ -60,6 +61,12 @@ def with_usual_names(splits: dict[str, T]) -> dict[str, T]:
 def _split_named(name: str) -> str | None:
     words = set(re.findall("[a-z]+", name.lower()))
     return next((split for split, marks in _SPLIT_WORDS.items() if words & marks), None)
+
+
+def _split_named_outright(name: str) -> str | None:
+    """For a name that says nothing else: "valid", "test.txt", "train-00000-of-00004.jsonl.gz"."""
+    words = set(re.findall(r"[^\W\d_]+", name.partition(".")[0].lower())) - {"of"}
+    return next((split for split, marks in _SPLIT_WORDS.items() if words and words <= marks), None)
 
 
 def _data_files(folder: Path) -> list[Path]:

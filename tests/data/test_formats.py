@@ -38,6 +38,12 @@ def arrow(open_writer, column="text", kind=None):
     return sink.getvalue()
 
 
+def arrow_ids():
+    sink = io.BytesIO()
+    parquet.write_table(pa.table({"source": ["wiki"], "input_ids": [[1, 2]]}), sink)
+    return sink.getvalue()
+
+
 def write(folder, name, content):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder / name
@@ -148,6 +154,7 @@ def test_a_single_column_may_hold_bare_commas(tmp_path):
     ("content", "documents"),
     [
         ("id,body\n1,a cat\n2,Text\n3,a dog\n", ["a cat", "Text", "a dog"]),
+        ("Export,2024-01-01,by Ann\nid,text,type\n1,a cat,text\n", ["a cat"]),
         ("source,a book\nid,text\n1,a cat\n", ["a cat"]),
     ],
 )
@@ -156,8 +163,16 @@ def test_a_cell_that_reads_text_is_the_header_only_below_a_title(tmp_path, conte
 
 
 def test_the_tags_of_a_single_record_are_not_its_text(tmp_path):
-    path = write(tmp_path, "a.json", json.dumps({"body": DOCUMENTS[0], "tags": ["a", "b"]}))
-    assert read(path) == DOCUMENTS[:1]
+    path = write(tmp_path, "a.json", json.dumps({"body": "Nice!", "tags": ["a whale", "a ship"]}))
+    assert read(path) == ["Nice!"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "messages,bio\n3,a cat\n"), ("a.jsonl", '{"messages": 3, "bio": "a cat"}')],
+)
+def test_a_count_of_messages_is_no_chat(tmp_path, name, content):
+    assert read(write(tmp_path, name, content)) == ["a cat"]
 
 
 def test_tsv_has_no_quoting_where_its_quotes_are_not_csv_quotes(tmp_path):
@@ -181,6 +196,7 @@ FAULTS = {
     "two.csv": ("title,body\nAn ode,to joy\n", r"line 1: .*\['title', 'body'\]; set text_column"),
     "kinds.csv": ("kind,body\nimage,a cat\ntext,words\ntext,more\n", r"line 1: .*\['kind', 'body'\]"),
     "chat.jsonl": ('{"id": "c1", "messages": [{"content": "hi"}]}\n' * 2, "'messages' is not plain text"),
+    "ids.parquet": (arrow_ids(), "'input_ids' is not plain text"),
     "speech.csv": ('text\n"Ahoy," he said\n', "line 2: .*end of line expected after"),
     "numbers.parquet": (arrow(parquet.ParquetWriter, "blob", pa.binary()), r"\['id', 'blob'\]"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": b}\n', "line 3: invalid JSON"),

@@ -45,9 +45,13 @@ def test_a_story_about_a_train_is_not_a_split(tmp_path):
     ("names", "train", "validation", "warning"),
     [
         ("train valid test vocab", "train", "valid", "no split, such as .*vocab"),
-        ("corpus valid test", "corpus", "valid", "only the 1 file"),
+        ("corpus valid test", "corpus test valid", None, "valid.txt is not taken for a split"),
         ("train/a test/train_robbery dev/training_day", "train/a", "dev/training_day", None),
-        ("a b the_test", "a b the_test", None, "the_test.txt is read as ordinary text"),
+        ("tweet_eval/train tweet_eval/val tweet_eval/test", "tweet_eval/train", "tweet_eval/val", None),
+        ("training_set/my_train training_set/my_dev", "training_set/my_train", "training_set/my_dev", None),
+        ("a the_test train_robbery", "a the_test train_robbery", None, "the_test.txt is not taken"),
+        ("api/a dev/a dev/b", "api/a dev/a dev/b", None, "dev/a.txt is not taken"),
+        ("dev_notes test_plan", "dev_notes test_plan", None, "dev_notes.txt is not taken"),
         ("test1 test2", "test1 test2", None, None),
     ],
 )
