@@ -55,8 +55,9 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
         )
     if unhooked:
         _set_hooks(model, unhooked, WeakLink(inner))
-        # torch 2.11 would keep a graph compiled before now, and with it the full gradients.
-        torch.compiler.reset()
+    # torch 2.11 would keep a graph compiled before now, and with it the full gradients. The public
+    # `torch.compiler.reset` would also tear down other models' CUDA graphs.
+    torch._dynamo.reset_code_caches()
 
 
 def _layers_of(weights: Iterable[Tensor], model: nn.Module) -> dict[str, nn.Module]:

@@ -73,14 +73,14 @@ def most_full_gradients_alive(optimizer):
     return counts
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_a_model_that_has_already_run_compiled_stops_forming_full_gradients(fp8):
+@pytest.mark.parametrize(("fp8", "managed"), [(False, False), (True, False), (True, True)])
+def test_a_model_that_has_already_run_compiled_stops_forming_full_gradients(fp8, managed):
     model, optimizer = build()
     if fp8:
         convert_to_fp8(model)
     model.compile(backend="aot_eager")
     train(model, optimizer, [0])
-    project_gradients(model, optimizer)
+    project_gradients(model, optimizer, managed=managed)
     counts = most_full_gradients_alive(optimizer)
     backward(model, 1)
     assert max(counts) == 0
