@@ -1,6 +1,7 @@
 """The `galore-fp8` command. A subcommand's module is imported only when it runs, so `--help` is quick."""
 
 import difflib
+import errno
 import logging
 import os
 import sys
@@ -60,9 +61,10 @@ class _Console(logging.Handler):
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         try:
             tqdm.write(level + record.getMessage(), file=sys.stderr)  # above any progress bar
-        except OSError:  # The terminal has closed, or Ctrl-C has ended a `tee`. The run must still save.
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+        except OSError as error:  # No line is worth a run, which may be about to save.
+            if error.errno in (errno.EPIPE, errno.EIO):  # Ctrl-C has ended a `tee`, or the terminal is gone.
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def _log_to_stderr() -> None:

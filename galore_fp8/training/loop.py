@@ -95,6 +95,8 @@ def _loop(
                     f"is in {first_non_finite(run, stepper.forward_backward)}"
                 )
 
+            if last:
+                monitor.flush()  # The run's result is its last row.
             # Weights that give no finite step may be past saving, and must not push good ones out.
             if saving.enabled and (last or signal or (save_due and not guard.streak)):
                 extra = {name: part.state_dict() for name, part in _stateful(run, monitor).items()}

@@ -39,6 +39,13 @@ class MetricsFile:
         was_behind = bool(self._unwritten)
         self._unwritten += _line(row | {"version": VERSION})
         try:
+            self.flush()
+        except OSError as error:
+            if not was_behind:
+                logger.warning("%s. Make room before the next save", error)
+
+    def flush(self) -> None:
+        try:
             with self._file.open("ab") as stream:
                 if self._whole_bytes is None:
                     self._whole_bytes = stream.tell()
@@ -46,12 +53,8 @@ class MetricsFile:
                     stream.truncate(self._whole_bytes)
                 stream.write(self._unwritten.encode())
         except OSError as error:
-            if not was_behind:
-                logger.warning(
-                    "cannot write %s: %s. Make room before the next save", self._file, error.strerror
-                )
-        else:
-            self._unwritten, self._whole_bytes = "", None
+            raise OSError(f"cannot write {self._file}: {error.strerror}") from error
+        self._unwritten, self._whole_bytes = "", None
 
 
 def _line(row: Row) -> str:

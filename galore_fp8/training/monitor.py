@@ -91,6 +91,10 @@ class Monitor:
                     sink.log(row)
             self._show(row)
 
+    def flush(self) -> None:
+        """Raise an OSError on every rank unless all rows are in the file."""
+        self.run.world.from_main(lambda: None if self._file is None else self._file.flush())
+
     def state_dict(self) -> dict[str, Any]:
         return {"tokens": self.tokens, "elapsed_s": self.elapsed}
 

@@ -1,7 +1,11 @@
 import resource
 
+import pytest
+
+from galore_fp8.training.loop import train
 from galore_fp8.training.metrics import MetricsFile, read_metrics
 from tests.support.ranks import run_ranks
+from tests.support.runs import small_config
 
 
 def log_through_a_full_disk(folder):
@@ -21,3 +25,16 @@ def test_rows_outlast_a_full_disk_and_are_written_once(tmp_path):
     assert run_ranks(1, log_through_a_full_disk, tmp_path) == [[1, 2]]
     assert [row["step"] for row in read_metrics(tmp_path)] == [1, 2, 3, 4, 5]
     assert (tmp_path / "metrics.jsonl").read_text().count("\n") == 5
+
+
+def train_with_little_room(folder):
+    config = small_config(folder, "train.steps=90", "checkpoint.enabled=false", "data.path=random:64")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**13, 2**13))
+    with pytest.raises(OSError, match=r"cannot write .*metrics\.jsonl"):
+        train(config)
+
+
+def test_a_run_whose_last_rows_are_lost_has_no_result(tmp_path):
+    run_ranks(1, train_with_little_room, tmp_path)
+    assert 0 < len(read_metrics(tmp_path / "run")) < 90
+    assert not (tmp_path / "run" / "result.json").exists()
