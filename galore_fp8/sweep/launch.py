@@ -4,25 +4,18 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-import filelock
-
 from galore_fp8.sweep.grid import Trial
 from galore_fp8.sweep.pool import Pool
 from galore_fp8.sweep.runs import LOG, comparable, read_folder, write_trial
 from galore_fp8.training.config import Config
-from galore_fp8.training.folder import RESULT
+from galore_fp8.training.folder import RESULT, lock
 
 logger = logging.getLogger(__name__)
 
 
 def run_sweep(trials: Mapping[Trial, Config], folder: Path, pool: Pool, at_once: int) -> list[Trial]:
     """Returns the trials that failed. One that has a checkpoint goes on from there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another sweep is using {folder}; stop it, or choose another --out") from None
-    with lock:
+    with lock(folder, "sweep", "--out"):
         left = {t.name: t for t, config in trials.items() if not _is_finished(folder / t.name, config)}
         logger.info("%d of %d trials to run, in %s", len(left), len(trials), folder)
         devices = len(pool.places) // at_once

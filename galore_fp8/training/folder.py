@@ -56,19 +56,23 @@ def choose_folder(config: Config, world_size: int) -> Path:
 
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Hold the folder for this process. The system frees the lock however the process ends."""
+    """Hold a run's folder for this process, unless that would overwrite someone else's files."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"run_dir {folder} is a file")
     for name in (CONFIG, METRICS, RESULT, TOKENIZER):
         if (folder / name).exists() and not (folder / RECORD).exists():
             raise ValueError(f"run_dir {folder} is not a run's folder, and its {name} would be overwritten")
+    with lock(folder, "run", "run_dir"):
+        yield
+
+
+def lock(folder: Path, user: str, option: str) -> filelock.AcquireReturnProxy:
+    """Make the folder, and refuse if another `user` has it. The system frees it however the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise ValueError(f"another run is using {folder}; stop it, or choose another run_dir") from None
-    with held:
-        yield
+        raise ValueError(f"another {user} is using {folder}; stop it, or choose another {option}") from None
 
 
 def read_run(folder: str | Path) -> RunRecord:
