@@ -103,9 +103,9 @@ class Forms:
 def _sink(q: Quantized | None) -> tuple[Tensor, Tensor, int, int, int, int] | None:
     if q is None:
         return None
-    scale_stride = q.scale.stride(-1 if q.block == ROW_BLOCK else -2)
-    scale_batch_stride = q.scale.stride(-3) if q.scale.dim() > 2 else 0
-    return q.data, q.scale, q.shape[-2], q.data.stride(-2), scale_stride, scale_batch_stride
+    batch_stride, down, across = (0, *q.scale.stride())[-3:]
+    scale_stride = across if q.block == ROW_BLOCK else down
+    return q.data, q.scale, q.data.shape[-2], q.data.stride(-2), scale_stride, batch_stride
 
 
 @triton.jit

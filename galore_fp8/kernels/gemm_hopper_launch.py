@@ -15,6 +15,7 @@ from galore_fp8.kernels.gemm_schedule import Problem
 from galore_fp8.kernels.gemm_tiles import Tiling
 from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, Quantized
+from galore_fp8.kernels.relaunch import launch
 
 SCALE_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
 MATRIX_LAYOUTS = {
@@ -28,15 +29,19 @@ class Plan:
     def __init__(self, tiling: Tiling, **problem: object) -> None:
         fields = vars(tiling) | problem
         vars(self).update({name: constexpr(value) for name, value in fields.items()})
-        self._text = "_".join(map(str, fields.values()))
+        self.traits = "_".join(map(str, fields.values()))
 
     def __repr__(self) -> str:  # Triton's cache key
-        return self._text
+        return self.traits
 
 
 class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Triton's checks would repeat those made here, at a fifth of a launch's time on the host."""
+
+    @property
+    def traits(self) -> tuple[object, ...]:  # the layout follows from these
+        return self.base.dtype, *self.block_shape
 
 
 _plan = functools.cache(Plan)
@@ -67,7 +72,8 @@ def launch_hopper(problem: Problem, tiling: Tiling) -> None:
         # Whether a tile can reach into the rows of another span.
         has_edges=M % tiling.rows > 0 if problem.layout == "depth" else problem.layout != "dense",
     )  # fmt: skip
-    fp8_gemm_hopper[(programs,)](
+    launch(
+        fp8_gemm_hopper, out.device, programs,
         _data_map(a, 64), _data_map(b, BLOCK), a_scale, b_scale, out_map, out, problem.bounds, problem.owners,
         a_scale_stride, b_scale_stride, out.stride(1), out_rows, *sizes,
         plan, num_warps=4, maxnreg=168,

@@ -23,6 +23,7 @@ from galore_fp8.kernels.forms import (
 )
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Quantized
+from galore_fp8.kernels.relaunch import launch
 
 COLUMNS_TILE = {"ROWS": BLOCK, "num_warps": 4}  # fewer warps have less to tell each other
 
@@ -115,9 +116,11 @@ def _launch(
     stack = x if x.dim() == 2 else x.flatten(0, -3)
     batches, height, width = (1, *stack.shape)[-3:]
     _, rows, columns = out.sinks()
-    quantize_kernel[(batches * row_blocks * ceil_div(width, BLOCK),)](
+    options = dict(tile)
+    launch(
+        quantize_kernel, x.device, batches * row_blocks * ceil_div(width, BLOCK),
         stack, rows, columns, spans, height, width, row_blocks, *(0, *stack.stride())[-3:],
-        SQUARE=square, POWER_OF_TWO=power_of_two, **tile,
+        options.pop("ROWS"), square, power_of_two, **options,
     )  # fmt: skip
 
 
