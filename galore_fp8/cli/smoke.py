@@ -9,7 +9,10 @@ from galore_fp8.cli.tables import format_seconds, format_table
 from galore_fp8.training.config import Config
 
 if TYPE_CHECKING:
+    import torch
+
     from galore_fp8.nn import LlamaConfig
+    from galore_fp8.training.smoke import Check, Outcome
 
 # Stands in for the tokenizer's size, which only reading the data would tell.
 USUAL_VOCABULARY = 32_000
@@ -31,10 +34,9 @@ def _smoke(config: Config) -> int:
     # torch takes seconds to import, which --help and a misspelt key should not wait for.
     import torch
 
-    from galore_fp8.bench.timing import compare
-    from galore_fp8.kernels.dispatch import describe_paths
     from galore_fp8.training.device import device_name, usable_precision
     from galore_fp8.training.smoke import checks, run_check
+    from galore_fp8.training.smoke.helpers import compile_ahead, helpers_that_fit
 
     device = (
         torch.device("cuda", torch.cuda.current_device())
@@ -44,24 +46,29 @@ def _smoke(config: Config) -> int:
     model, fp8 = _model_sizes(config), usable_precision(config.precision, device) == "fp8"
     print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
     rows, faults = [["kernel", "sizes", "path", "error", "allowed", "time", "result"]], []
-    for check in checks(fp8):
-        outcome = run_check(check, model, fp8, device)
-        sizes = error = allowed = time = "-"
-        if trial := outcome.trial:
-            sizes, error, allowed = (
-                "×".join(map(str, trial.sizes)),
-                f"{outcome.error:.1e}",
-                f"{trial.tolerance:.1e}",
-            )
-            time = format_seconds(compare({"": trial.call}, device=device, rounds=3)[""])
-        path = describe_paths(device)[check.family]
-        rows.append([check.kernel, sizes, path, error, allowed, time, "FAULT" if outcome.fault else "ok"])
-        if outcome.fault:
-            faults.append(f"error: the {check.kernel} kernel {outcome.fault}")
+    with compile_ahead(model, fp8, device, helpers_that_fit(device)):
+        for check in checks(fp8):
+            outcome = run_check(check, model, fp8, device)
+            rows.append(_row(check, outcome, device))
+            if outcome.fault:
+                faults.append(f"error: the {check.kernel} kernel {outcome.fault}")
     print(format_table(rows, text_columns=3))
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0
+
+
+def _row(check: "Check", outcome: "Outcome", device: "torch.device") -> list[str]:
+    from galore_fp8.bench.timing import compare
+    from galore_fp8.kernels.dispatch import describe_paths
+
+    sizes = error = allowed = time = "-"
+    if trial := outcome.trial:
+        sizes = "×".join(map(str, trial.sizes))
+        error, allowed = f"{outcome.error:.1e}", f"{trial.tolerance:.1e}"
+        time = format_seconds(compare({"": trial.call}, device=device, rounds=3)[""])
+    path = describe_paths(device)[check.family]
+    return [check.kernel, sizes, path, error, allowed, time, "FAULT" if outcome.fault else "ok"]
 
 
 def _model_sizes(config: Config) -> "LlamaConfig":

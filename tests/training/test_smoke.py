@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from galore_fp8.cli.main import main
 from galore_fp8.kernels import gemm_portable
 from galore_fp8.nn import LlamaConfig
 from galore_fp8.training.smoke import checks, gemms, optimizer, preflight, run_check
+from galore_fp8.training.smoke.helpers import compile_ahead, helpers_that_fit
 
 # Ragged widths and grouped-query attention.
 MODEL = LlamaConfig(
@@ -75,3 +78,20 @@ def test_the_command_fails_on_a_fault_and_still_checks_the_rest(one_wrong_elemen
     out, err = capsys.readouterr()
     assert out.count("FAULT") == 3 and out.count(" ok") == len(checks(fp8=True)) - 3
     assert "error: the gemm weight gradient kernel is off by" in err
+
+
+def test_helpers_run_their_checks_and_none_outlives_the_command():
+    with compile_ahead(MODEL, False, CPU, 1):
+        (helper,) = multiprocessing.active_children()
+        helper.join()
+        assert helper.exitcode == 0
+    with pytest.raises(KeyboardInterrupt), compile_ahead(MODEL, False, CPU, 2):
+        raise KeyboardInterrupt
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(("cores", "free_gib", "helpers"), [(16, 79, 6), (16, 23, 1), (16, 5, 0), (2, 79, 1)])
+def test_helpers_leave_the_checks_a_core_and_memory(monkeypatch, cores, free_gib, helpers):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores), raising=False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * 2**30, 80 * 2**30))
+    assert helpers_that_fit(torch.device("cuda")) == helpers
