@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 from galore_fp8.kernels.forms import Forms, block_scale, store_scales, store_square_scale, store_values
 from galore_fp8.kernels.language import ceil_div
 from galore_fp8.kernels.quantized import BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.relaunch import launch
 
 STRIP = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [8, 1], [1, 0]))
 # [column, parked row], as `ldmatrix.trans` deals it out; and the same values as [column, row].
@@ -54,14 +55,13 @@ def write_both_forms(
     columns = tuple(forms.sinks()[2] for forms in outputs)
     assert outputs[0].rows is not None
     height, width = outputs[0].rows.shape
-    grid, options = (
-        (ceil_div(height, BLOCK) * ceil_div(width, BLOCK),),
-        {"num_warps": 8, "maxnreg": registers},
-    )
+    arguments: tuple[Any, ...]
     if outputs[0].rows.block == SQUARE_BLOCK:
-        quantize_squares_kernel[grid](inputs, *rows, *columns, width, load, compute, **options)
+        kernel, arguments = quantize_squares_kernel, (inputs, *rows, *columns, width, load, compute)
     else:
-        both_forms_kernel[grid](inputs, rows, columns, width, load, compute, ahead, **options)
+        kernel, arguments = both_forms_kernel, (inputs, rows, columns, width, load, compute, ahead)
+    tiles = ceil_div(height, BLOCK) * ceil_div(width, BLOCK)
+    launch(kernel, outputs[0].rows.data.device, tiles, *arguments, num_warps=8, maxnreg=registers)
 
 
 @gluon.jit
@@ -91,8 +91,8 @@ def _write_strip(tiles, strip, parked, rows, row_block, block, across):
         store_scales(scale, rows[i], 0, row, block, rows[i][2])
 
 
-def _name_in_profiles(launch: Any) -> str:
-    return launch.constants["COMPUTE"].__name__.strip("_") + "_both_forms"
+def _name_in_profiles(variant: Any) -> str:
+    return variant.constants["COMPUTE"].__name__.strip("_") + "_both_forms"
 
 
 @gluon.jit(repr=_name_in_profiles)

@@ -15,8 +15,12 @@ from galore_fp8.kernels.gemm_schedule import Layout, Problem
 from galore_fp8.kernels.gemm_tiles import Tiling, choose_tiling, first_launch_rows
 from galore_fp8.kernels.language import ceil_div, round_up, tl, triton
 from galore_fp8.kernels.quantized import BLOCK, E4M3, ROW_BLOCK, SQUARE_BLOCK, Quantized
+from galore_fp8.kernels.relaunch import Launch, Memo
 
 OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# Planning a launch takes the host several times as long as making it, and a model repeats a few dense ones.
+_planned = Memo()
 
 
 def blockwise_gemm(
@@ -107,26 +111,40 @@ def _gemm(
     zero_rest: bool,
     group_rows: int,
 ) -> None:
-    if out.numel() == 0:
+    operands = (a_data, b_data, a_scale, b_scale, out)
+    looks = [(x.shape, x.stride(), x.data_ptr() % 16) for x in operands]
+    key = (tier(out.device), out.device, out.dtype, layout, b_block, accumulate, group_rows, *looks)
+    if (repeat := _planned.get(key)) is not None:
+        repeat(*operands)
         return
     a = Quantized(_stack(a_data), _stack(a_scale), ROW_BLOCK)
     b = Quantized(_stack(b_data), _stack(b_scale), ROW_BLOCK if b_block == 1 else SQUARE_BLOCK)
     bounds = None if bounds is None else bounds.contiguous()
     problem = Problem(cast(Layout, layout), a, b, _stack(out), bounds, owners, accumulate, zero_rest)
-    if tier(out.device) < Tier.FP8 or b_data.numel() == 0:
+    if (repeat := _solve(problem, group_rows)) is not None:
+        _planned[key] = repeat
+
+
+def _solve(problem: Problem, group_rows: int) -> Launch | None:
+    """This and the functions below return what `launch_hopper` does, where one such launch was all."""
+    a, b, out = problem.a, problem.b, problem.out
+    if out.numel() == 0:
+        return None
+    if tier(out.device) < Tier.FP8 or b.data.numel() == 0:
         gemm_reference(problem)
-        return
+        return None
     M, N, K, _, _ = problem.sizes
-    first = first_launch_rows(M, N, K, b_block == 1, multiprocessors(out.device)) if layout == "dense" else M
+    row_scaled, processors = b.block == ROW_BLOCK, multiprocessors(out.device)
+    first = first_launch_rows(M, N, K, row_scaled, processors) if problem.layout == "dense" else M
     if first == M:
-        _run(problem, group_rows)
-        return
+        return _run(problem, group_rows)
     for rows in (slice(0, first), slice(first, M)):
         part = Quantized(a.data[:, rows], a.scale[:, rows], ROW_BLOCK)
-        _run(dataclasses.replace(problem, a=part, out=problem.out[:, rows]), rows.stop - rows.start)
+        _run(dataclasses.replace(problem, a=part, out=out[:, rows]), rows.stop - rows.start)
+    return None
 
 
-def _run(problem: Problem, group_rows: int) -> None:
+def _run(problem: Problem, group_rows: int) -> Launch | None:
     out, layout = problem.out, problem.layout
     M, N, K, _, matrices = problem.sizes
     groups = max(out.shape[0], matrices)
@@ -136,27 +154,27 @@ def _run(problem: Problem, group_rows: int) -> None:
         max(group_rows, 1), N, depth, groups, row_scaled, processors, layout == "dense"
     )
     if splits == 1:
-        _launch(problem, tiling)
-        return
+        return _launch(problem, tiling)
     # Too few tiles for the card: each share of K writes its own fp32 matrix, and they are summed in order.
     partials = out.new_empty((splits, round_up(M, BLOCK), round_up(N, 16)), dtype=torch.float32)[:, :M, :N]
     _launch(dataclasses.replace(problem, out=partials, accumulate=False), tiling)
     fp8_gemm_sum_shares[(ceil_div(M, 8), ceil_div(N, BLOCK))](
         partials, out, M, N, splits, *partials.stride()[:2], *out.stride()[1:], ACCUMULATE=problem.accumulate
     )
+    return None
 
 
 def _stack(x: Tensor) -> Tensor:
     return x if x.dim() == 3 else x.unsqueeze(0)
 
 
-def _launch(problem: Problem, tiling: Tiling) -> None:
+def _launch(problem: Problem, tiling: Tiling) -> Launch | None:
     if tier(problem.out.device) < Tier.HOPPER:
         launch_portable(problem)
-        return
+        return None
     from galore_fp8.kernels.gemm_hopper_launch import launch_hopper  # Gluon has no stand-in to import
 
-    launch_hopper(problem, tiling)
+    return launch_hopper(problem, tiling)
 
 
 @triton.jit(do_not_specialize=["M", "splits"])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
@@ -15,7 +17,7 @@ from galore_fp8.kernels.gemm_schedule import Problem
 from galore_fp8.kernels.gemm_tiles import Tiling
 from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, Quantized
-from galore_fp8.kernels.relaunch import launch
+from galore_fp8.kernels.relaunch import Launch, launch
 
 SCALE_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
 MATRIX_LAYOUTS = {
@@ -47,7 +49,8 @@ class Descriptor(TensorDescriptor):
 _plan = functools.cache(Plan)
 
 
-def launch_hopper(problem: Problem, tiling: Tiling) -> None:
+def launch_hopper(problem: Problem, tiling: Tiling) -> Launch | None:
+    """Returns the same launch for other operands that are laid out alike, if this one was all it took."""
     a, b, out = problem.a, problem.b, problem.out
     sizes = M, N, _, spans, _ = problem.sizes
     out_rows = _rows_between_matrices(out)
@@ -55,7 +58,7 @@ def launch_hopper(problem: Problem, tiling: Tiling) -> None:
         packed = out.new_empty(out.shape).copy_(out)
         launch_hopper(dataclasses.replace(problem, out=packed), tiling)
         out.copy_(packed)
-        return
+        return None
     row_scaled = b.block == ROW_BLOCK
     a_scale, a_scale_stride = _scale_map(a, 64)
     b_scale, b_scale_stride = _scale_map(b, BLOCK) if row_scaled else (b.scale.contiguous(), 0)
@@ -72,12 +75,34 @@ def launch_hopper(problem: Problem, tiling: Tiling) -> None:
         # Whether a tile can reach into the rows of another span.
         has_edges=M % tiling.rows > 0 if problem.layout == "depth" else problem.layout != "dense",
     )  # fmt: skip
-    launch(
-        fp8_gemm_hopper, out.device, programs,
-        _data_map(a, 64), _data_map(b, BLOCK), a_scale, b_scale, out_map, out, problem.bounds, problem.owners,
-        a_scale_stride, b_scale_stride, out.stride(1), out_rows, *sizes,
-        plan, num_warps=4, maxnreg=168,
-    )  # fmt: skip
+    tensors = (_data_map(a, 64), _data_map(b, BLOCK), a_scale, b_scale, out_map, out)
+    rest = (
+        problem.bounds,
+        problem.owners,
+        a_scale_stride,
+        b_scale_stride,
+        out.stride(1),
+        out_rows,
+        *sizes,
+        plan,
+    )
+    again = launch(fp8_gemm_hopper, out.device, programs, *tensors, *rest, num_warps=4, maxnreg=168)
+    sources = (a.data, b.data, a.scale, b.scale, out, out)
+    as_given = all(x is y or getattr(x, "base", None) is y for x, y in zip(tensors, sources, strict=True))
+    return _repeater(again, tensors, rest) if again and as_given and problem.layout == "dense" else None
+
+
+def _repeater(again: Launch, tensors: Sequence[Any], rest: Sequence[Any]) -> Launch:
+    """It keeps what the descriptors say, and none of their tensors."""
+    maps = [
+        (x.shape, x.strides, x.block_shape, x.layout) if isinstance(x, Descriptor) else None for x in tensors
+    ]
+
+    def repeat(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+        pairs = zip((a, b, a_scale, b_scale, out, out), maps, strict=True)
+        again(*[x if fields is None else Descriptor(x, *fields) for x, fields in pairs], *rest)
+
+    return repeat
 
 
 def _rows_between_matrices(stack: Tensor) -> int | None:

@@ -38,13 +38,13 @@ class Quantized:
         """Allocate in the GEMM's layout: rows padded to whole blocks, 1×128 scales column-major."""
         *batch, height, width = shape
         blocks = ceil_div(width, BLOCK)
-        data = torch.empty((*batch, height, blocks * BLOCK), dtype=E4M3, device=device)
+        data = torch.empty(*batch, height, blocks * BLOCK, dtype=E4M3, device=device)
         if width % BLOCK:
             data = data[..., :width]
         if block == ROW_BLOCK:
-            scale = torch.empty((*batch, blocks, round_up(height, 16)), dtype=torch.float32, device=device).mT
+            scale = torch.empty(*batch, blocks, round_up(height, 16), dtype=torch.float32, device=device).mT
             return Quantized(data, scale[..., :height, :] if height % 16 else scale, block)
-        scale = torch.empty((*batch, ceil_div(height, BLOCK), blocks), dtype=torch.float32, device=device)
+        scale = torch.empty(*batch, ceil_div(height, BLOCK), blocks, dtype=torch.float32, device=device)
         return Quantized(data, scale, block)
 
     @property

@@ -64,7 +64,7 @@ def _stack(matrices: Sequence[Tensor], width: int, wanted: Form, dtype: torch.dt
     if dtype is None:
         copy = Forms.empty(shape, wanted, matrices[0], SQUARE_BLOCK)
         for matrix, start, end in zip(matrices, starts, starts[1:], strict=False):
-            quantize_into(matrix, copy.narrow(0, start, end - start))
+            quantize_into(matrix, copy if len(matrices) == 1 else copy.narrow(0, start, end - start))
         return copy
     if matrices[0].shape == shape:
         return Forms(matrices[0].detach().to(dtype))

@@ -32,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool =
         y = _compiled_forward(rows, weight, dtype)
     else:
         y = _eager(rows, weight, fp8, dtype)
-    y = y.view(*x.shape[:-1], len(weight))
+    y = y.view(*x.shape[:-1], weight.shape[0])
     return y if bias is None else y + bias.to(dtype)
 
 
@@ -62,7 +62,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, group: LinearGroup, x: Tensor, weight: Tensor) -> Tensor:
         inputs = group.prepare(x, group.input_forms())
         ctx.group, ctx.input_dtype = group, x.dtype
-        save(ctx, *group.keep(inputs), weight)  # the weight, so that autograd notices a change in place
+        # The weight is saved so that autograd notices a change in place.
+        save(ctx, *group.keep(inputs, source=x), weight)
         return group.output(inputs)
 
     @staticmethod
@@ -71,7 +72,8 @@ class _Linear(torch.autograd.Function):
         group: LinearGroup = ctx.group
         grad = group.prepare(grad_output, group.gradient_forms())
         grad_input = group.input_gradient(grad, ctx.input_dtype) if ctx.needs_input_grad[1] else None
-        return None, grad_input, *group.weight_gradients(grad, Kept(*restore(ctx)[:2]), in_place=False)
+        kept = Kept(*restore(ctx)[:2])
+        return None, grad_input, *group.weight_gradients(grad, kept, in_place=False, source=grad_output)
 
 
 # Under torch.compile each pass is one opaque node. Backward quantizes x again, and gets the same bits.

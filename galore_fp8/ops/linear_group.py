@@ -86,12 +86,11 @@ class LinearGroup:
         weights = stacked(self.weights, self.width, Form.ROWS, self._copy_dtype, later)
         return product(x.by_rows(), weights, self.dtype)
 
-    def keep(self, x: Forms, *, inputs: bool = True) -> Kept:
-        """`inputs=False` leaves out Xᵀ, for a caller that recomputes it."""
+    def keep(self, x: Forms, *, inputs: bool = True, source: Tensor | None = None) -> Kept:
+        """`inputs=False` leaves out Xᵀ, for a caller that recomputes it. For `source`, see `_project`."""
         projected = None
         if self._right_bases:
-            bases = stacked(self._right_bases, self.width, Form.ROWS, self._copy_dtype)
-            projected = self._transposed_product(x.by_rows(), bases)
+            projected = self._project(x, source, self._right_bases, self.width, Form.ROWS)
         return Kept(x.by_columns() if inputs and self.keeps_inputs else None, projected)
 
     def input_gradient(self, grad_output: Forms, dtype: torch.dtype | None = None) -> Tensor:
@@ -99,7 +98,9 @@ class LinearGroup:
         weights = stacked(self.weights, self.width, Form.COLUMNS, self._copy_dtype)
         return product(grad_output.by_rows(), weights, dtype or self.dtype)
 
-    def weight_gradients(self, grad_output: Forms, kept: Kept, *, in_place: bool) -> list[Tensor | None]:
+    def weight_gradients(
+        self, grad_output: Forms, kept: Kept, *, in_place: bool, source: Tensor | None = None
+    ) -> list[Tensor | None]:
         """Add to each subspace's R. Returns the full gradients of the other weights, for autograd.
 
         With `in_place`, a full gradient is added to a `.grad` that exists, which saves a pass over it.
@@ -112,8 +113,7 @@ class LinearGroup:
             if left is None:
                 outputs = own.by_columns()
             else:
-                basis = stacked([left], left.shape[1], Form.COLUMNS, self._copy_dtype)
-                outputs = self._transposed_product(own.by_rows(), basis)
+                outputs = self._project(own, source, [left], left.shape[1], Form.COLUMNS)
             if right is None:
                 assert kept.inputs is not None
                 inputs = kept.inputs.narrow(0, 0, weight.shape[1])
@@ -136,8 +136,19 @@ class LinearGroup:
             wanted |= Form.ROWS if underflow_watcher() is None else Form.ROWS | Form.PLAIN
         return wanted
 
-    def _transposed_product(self, a: Operand, b: Operand) -> Operand:
-        return self.prepare(product(a, b, self.dtype), Form.COLUMNS).by_columns()
+    def _project(
+        self, x: Forms, source: Tensor | None, bases: Sequence[Tensor], width: int, form: Form
+    ) -> Operand:
+        """(X Qᵀ)ᵀ or (dY P)ᵀ.
+
+        A lone layer still has the `source` of its forms. If that is in 16 bits, this small product reads it:
+        an eager model waits for the host, and one library call there is quicker than two launches of ours.
+        """
+        rows, dtype = x.by_rows(), self._copy_dtype
+        if source is not None and source.dtype == self.dtype and source.itemsize == 2:
+            rows, dtype = source, self.dtype
+        projected = product(rows, stacked(bases, width, form, dtype), self.dtype)
+        return self.prepare(projected, Form.COLUMNS).by_columns()
 
 
 def _targets_of(weights: Sequence[Tensor]) -> list[_Target]:

@@ -24,7 +24,7 @@ def _multiply(a: Operand, b: Operand, out: Tensor, accumulate: bool) -> None:
         run_gemm("dense", a, b, out, accumulate=accumulate)
         return
     assert isinstance(a, Tensor) and isinstance(b, Tensor)
-    if not out.is_cuda and a.itemsize == 2:
+    if not (out.is_cuda or out.is_meta) and a.itemsize == 2:
         a, b = a.float(), b.float()  # the same sums, and ten times as fast on most CPUs
     if out.dtype == a.dtype:
         out.addmm_(a, b.T, beta=int(accumulate))

@@ -1,7 +1,12 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
-from galore_fp8.kernels import blockwise_gemm, dequantize, quantize, relaunch
+from galore_fp8.kernels import blockwise_gemm, dequantize, gemm, quantize, relaunch
+from galore_fp8.kernels.dispatch import Tier, force_tier
+from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK, Quantized
 
 CUDA = torch.device("cuda", 0)
 
@@ -22,7 +27,7 @@ class Kernel:
 
 @pytest.fixture
 def kernel(monkeypatch):
-    monkeypatch.setattr(relaunch, "_compiled", {})
+    monkeypatch.setattr(relaunch, "_compiled", relaunch.Memo())
     return Kernel()
 
 
@@ -58,6 +63,78 @@ def test_changing_sizes_do_not_pile_up(kernel, monkeypatch):
     for size in range(10):
         relaunch.launch(kernel, CUDA, 4, size)
     assert len(relaunch._compiled) <= 4
+
+
+@pytest.fixture
+def gemm_launches(monkeypatch):
+    """Whether each launch of the Hopper GEMM was planned, and the arguments as the kernel would get them."""
+    launcher = pytest.importorskip("galore_fp8.kernels.gemm_hopper_launch")
+    launches = []
+
+    def seen(x):
+        if isinstance(x, launcher.Descriptor):
+            return seen(x.base), x.shape, x.strides, x.block_shape, x.layout
+        return (x.data_ptr(), x.dtype) if isinstance(x, torch.Tensor) else x
+
+    def launch(kernel, device, programs, *arguments, **options):
+        launches.append(("planned", programs, [*map(seen, arguments)]))
+        return lambda *arguments: launches.append(("repeated", programs, [*map(seen, arguments)]))
+
+    monkeypatch.setattr(launcher, "launch", launch)
+    monkeypatch.setattr(gemm, "_planned", relaunch.Memo())
+    with force_tier(Tier.HOPPER):
+        yield launches
+
+
+def problem(N=256, block=SQUARE_BLOCK, dtype=torch.bfloat16):
+    cpu = torch.device("cpu")
+    a, b = Quantized.empty((200, 384), ROW_BLOCK, cpu), Quantized.empty((N, 384), block, cpu)
+    return {"a": a, "b": b, "out": torch.empty(200, N, dtype=dtype)}
+
+
+@pytest.mark.parametrize("block", [SQUARE_BLOCK, ROW_BLOCK])
+def test_a_repeated_gemm_gets_just_the_arguments_of_a_planned_one(gemm_launches, block):
+    first, second = problem(block=block), problem(block=block)
+    blockwise_gemm(**first)
+    blockwise_gemm(**second)
+    gemm._planned.clear()
+    blockwise_gemm(**second)
+    assert [launch[0] for launch in gemm_launches] == ["planned", "repeated", "planned"]
+    assert gemm_launches[0][1:] != gemm_launches[1][1:] == gemm_launches[2][1:]
+
+
+def test_a_gemm_that_differs_is_planned_anew(gemm_launches):
+    blockwise_gemm(**problem())
+    blockwise_gemm(**problem(), accumulate=True)
+    blockwise_gemm(**problem(dtype=torch.float16))
+    blockwise_gemm(**problem(N=128))
+    blockwise_gemm(**problem() | {"out": torch.empty(200, 512, dtype=torch.bfloat16)[:, :256]})
+    blockwise_gemm(**problem() | {"out": torch.empty(200 * 256 + 1, dtype=torch.bfloat16)[1:].view(200, 256)})
+    assert [launch[0] for launch in gemm_launches] == ["planned"] * 6
+
+
+@pytest.mark.parametrize("repacked", ["scale", "data", "out"])
+def test_a_gemm_on_a_repacked_operand_is_never_repeated(gemm_launches, repacked):
+    given = problem()
+    a = given["a"]
+    given |= {
+        "scale": {"a": Quantized(a.data, a.scale.contiguous(), ROW_BLOCK)},
+        "data": {"a": Quantized(a.data.T.contiguous().T, a.scale, ROW_BLOCK)},
+        "out": {"out": given["out"].T.contiguous().T},
+    }[repacked]
+    blockwise_gemm(**given)
+    blockwise_gemm(**given)
+    assert [launch[0] for launch in gemm_launches] == ["planned"] * 2
+
+
+def test_a_remembered_gemm_holds_no_tensor(gemm_launches):
+    given = problem()
+    blockwise_gemm(**given)
+    tensors = [given["out"], *(x for name in "ab" for x in (given[name].data, given[name].scale))]
+    storages = [weakref.ref(x.untyped_storage()) for x in tensors]
+    del given, tensors
+    gc.collect()
+    assert gemm._planned and not any(storage() for storage in storages)
 
 
 @pytest.mark.gpu
