@@ -81,8 +81,11 @@ class Forms:
         return tier(device) >= (Tier.FP8 if self.is_fp8 else Tier.TRITON)
 
     def takes_hopper_kernel(self, source: Tensor) -> bool:
-        """Whether `forms_hopper` can write these forms of values computed from `source`."""
-        has_both = self.rows is not None and self.columns is not None and self.plain is None
+        """Whether `forms_hopper` can write the FP8 forms of values computed from `source`.
+
+        It rounds otherwise than `emit`, so it is used even where a plain form then needs a second launch.
+        """
+        has_both = self.rows is not None and self.columns is not None
         return has_both and source.dtype == torch.bfloat16 and tier(source.device) == Tier.HOPPER
 
     def fill_reference(self, x: Tensor, power_of_two: bool = False) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -85,15 +85,20 @@ def rope_backward(grads: Sequence[Tensor], rotary: Rotary, wanted: Form) -> Form
         from galore_fp8.kernels.forms_hopper import write_both_forms  # Gluon has no stand-in to import
 
         write_both_forms(_load_for_backward, _rope_backward, inputs, [out], registers=80)
+        if out.plain is not None:
+            _launch_backward(inputs, Forms(out.plain), height, width)
     elif out.takes_kernel(grad_q.device):
-        tile = SQUARE_TILE if out.columns else THIN_TILE
-        blocks = width // BLOCK
-        rope_backward_kernel[(ceil_div(height, tile["ROWS"]) * blocks,)](inputs, *out.sinks(), blocks, **tile)
+        _launch_backward(inputs, out, height, width)
     else:
         inverse = Rotary(rotary.cos, -rotary.sin)
         parts = rotate(grad_q.float(), inverse), rotate(grad_k.float(), inverse), grad_v.float()
         out.fill_reference(torch.cat([F.pad(part, (0, -part.shape[1] % BLOCK)) for part in parts], 1))
     return out
+
+
+def _launch_backward(inputs: tuple[Any, ...], out: Forms, height: int, width: int) -> None:
+    tile, blocks = SQUARE_TILE if out.columns else THIN_TILE, width // BLOCK
+    rope_backward_kernel[(ceil_div(height, tile["ROWS"]) * blocks,)](inputs, *out.sinks(), blocks, **tile)
 
 
 @triton.jit

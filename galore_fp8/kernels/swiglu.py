@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -68,13 +70,20 @@ def swiglu_backward(
 
         outputs = [grad.narrow(1, 0, width), grad.narrow(1, width, width), *([inner] if inner_wanted else [])]
         write_both_forms(_load_for_backward, _swiglu_backward, inputs, outputs, registers=128)
+        if grad.plain is not None:
+            _launch_backward(inputs, Forms(grad.plain), Forms())
     else:
-        # Three square tiles of results do not fit in registers, so there each gets its own program.
-        tile, parts = (SQUARE_TILE, 3) if grad.columns or inner.columns else (THIN_TILE, 1)
-        swiglu_backward_kernel[(ceil_div(height, tile["ROWS"]) * (width // BLOCK) * parts,)](
-            inputs, *grad.sinks(), *inner.sinks(), PARTS=parts, **tile
-        )
+        _launch_backward(inputs, grad, inner)
     return grad, inner
+
+
+def _launch_backward(inputs: tuple[Any, ...], grad: Forms, inner: Forms) -> None:
+    _, height, width, _ = inputs
+    # Three square tiles of results do not fit in registers, so there each gets its own program.
+    tile, parts = (SQUARE_TILE, 3) if grad.columns or inner.columns else (THIN_TILE, 1)
+    swiglu_backward_kernel[(ceil_div(height, tile["ROWS"]) * (width // BLOCK) * parts,)](
+        inputs, *grad.sinks(), *inner.sinks(), PARTS=parts, **tile
+    )
 
 
 @triton.jit

@@ -25,6 +25,7 @@ def exact_rotation(x, angles):
         (128, 2, 1, torch.bfloat16, Form.ROWS | Form.COLUMNS),
         (64, 3, 3, torch.bfloat16, Form.ROWS),
         (80, 4, 2, torch.float32, EVERY_FORM),
+        (128, 2, 1, torch.bfloat16, EVERY_FORM),
         (6, 1, 1, torch.float32, Form.PLAIN),
     ],
 )
