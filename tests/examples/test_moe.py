@@ -37,7 +37,7 @@ def test_each_token_goes_through_the_experts_it_chose(example, real_device):
 
 def test_the_experts_learn(example):
     """The model has no path around them, and without its input could do no better than the bytes' entropy."""
-    model = example["main"](40).cpu()
+    model = example["main"](80).cpu()
     tokens = load_corpus(seq_len=8).validation(1024)
     counts = tokens.flatten().bincount()
     logits, balance = model(tokens[:, :-1])
