@@ -5,3 +5,4 @@ defaults:
 
 lr: 0.01
 scale: 0.25
+betas: [0.9, 0.999]

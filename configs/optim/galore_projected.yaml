@@ -1,6 +1,8 @@
 # The fastest and leanest: backward forms only the low-rank gradients.
 gradient: projected
-lr: 0.02
-scale: 0.125
+lr: 0.04
+scale: 0.0625
+# The second moment then forgets an old basis well within a gap.
+betas: [0.9, 0.95]
 update_proj_gap: 200
 carry_moments: true

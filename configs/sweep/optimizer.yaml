@@ -7,5 +7,5 @@ variants:
   full_fp8: {optim: galore_full, precision: fp8}
   quality_fp8: {optim: galore_quality, precision: fp8}
   projected_fp8: {optim: galore_projected, precision: fp8}
-  projected_bf16: {optim: galore_projected, precision: bf16}
-  paper_bf16: {optim: galore_paper, precision: bf16}
+  # The published method, at the best rates that the `learning_rate` sweep finds for it.
+  paper_bf16: {optim: galore_paper, precision: bf16, optim.lr: 0.04, optim.scale: 0.0625}

@@ -35,7 +35,7 @@ CONTENDERS = {
     "projected": Contender("FP8, projected", "optim=galore_projected"),
     "quality": Contender("FP8, projected for quality", "optim=galore_quality"),
     "residual": Contender("FP8, full with residual", "optim=galore_full"),
-    "full": Contender("FP8, full", "optim=galore_full optim.residual=false optim.update_proj_gap=200"),
+    "full": Contender("FP8, full", "optim=galore_projected optim.gradient=full"),
     "bf16": Contender("BF16, projected", "optim=galore_projected precision=bf16"),
     "galore_torch": Contender("galore-torch", "optim=galore_paper", ours=False),
     "liger": Contender("Liger, AdamW", "optim=adamw", ours=False),

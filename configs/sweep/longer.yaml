@@ -1,0 +1,7 @@
+# The steps that the projected presets need for the loss that AdamW reaches in 1,300. Each run has a whole
+# schedule of its own. Give the text as data.path.
+grid:
+  experiment: quality_60m
+variants:
+  quality_fp8: {optim: galore_quality, train.steps: 1450}
+  projected_fp8: {optim: galore_projected, train.steps: 1650}
