@@ -1,3 +1,3 @@
-# The default. docs/configuration.md compares the presets.
+# The default. docs/ablations.md compares the presets by their time to a tuned AdamW's loss.
 defaults:
-  - galore_projected
+  - galore_quality

@@ -90,8 +90,8 @@ class OptimConfig:
     residual_share: Fraction | Auto = "auto"
 
     def __post_init__(self) -> None:
-        if self.rule != OptimConfig.rule:
-            from galore_fp8.optim.rules import RULES  # only now, since it loads torch
+        if self.rule not in ("adam", "orthogonal"):
+            from galore_fp8.optim.rules import RULES  # only for other names, since it loads torch
 
             if self.rule not in RULES:
                 raise ValueError(f"optim.rule must be {' or '.join(RULES)}, not {self.rule!r}")

@@ -126,6 +126,8 @@ def restore_torch():
         ("train.grad_accum=2 model.activation_checkpointing=true optim.cohorts=1", 12),
         ("train.grad_accum=2 model.fused=false", 12),
         ("train.grad_accum=2 optim.gradient=full", 12),
+        ("train.grad_accum=2 optim=galore_full", 12),
+        ("train.grad_accum=2 optim=galore_quality", 12),
     ],
 )
 def test_cuda_graphs_change_no_bit(case, kept, tmp_path, monkeypatch):
