@@ -7,6 +7,7 @@ import torch
 from galore_fp8.kernels import blockwise_gemm, dequantize, gemm, quantize, relaunch
 from galore_fp8.kernels.dispatch import Tier, force_tier
 from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK, Quantized
+from tests.support.blockwise import each_tiling
 
 CUDA = torch.device("cuda", 0)
 
@@ -111,6 +112,13 @@ def test_a_gemm_that_differs_is_planned_anew(gemm_launches):
     blockwise_gemm(**problem() | {"out": torch.empty(200, 512, dtype=torch.bfloat16)[:, :256]})
     blockwise_gemm(**problem() | {"out": torch.empty(200 * 256 + 1, dtype=torch.bfloat16)[1:].view(200, 256)})
     assert [launch[0] for launch in gemm_launches] == ["planned"] * 6
+
+
+def test_a_tiling_that_a_test_forces_is_not_displaced_by_an_earlier_plan(gemm_launches):
+    for forced in each_tiling(SQUARE_BLOCK):
+        with forced:
+            blockwise_gemm(**problem())
+    assert len({arguments[-1].traits for _, _, arguments in gemm_launches}) == len(gemm_launches) > 1
 
 
 @pytest.mark.parametrize("repacked", ["scale", "data", "out"])
