@@ -35,8 +35,12 @@ def compile_ahead(model: LlamaConfig, fp8: bool, device: torch.device, helpers: 
         context.Process(target=_run_share, args=(model, fp8, device, index, helpers), daemon=True)
         for index in range(helpers)
     ]
-    for process in processes:
-        process.start()
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # They inherit this, and leave a Ctrl-C to us.
+    try:
+        for process in processes:
+            process.start()
+    finally:
+        signal.signal(signal.SIGINT, handler)
     try:
         yield
     finally:
@@ -46,7 +50,6 @@ def compile_ahead(model: LlamaConfig, fp8: bool, device: torch.device, helpers: 
 
 
 def _run_share(model: LlamaConfig, fp8: bool, device: torch.device, index: int, helpers: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(torch.OutOfMemoryError):
         for check in checks(fp8)[::-1][index::helpers]:
             run_check(check, model, fp8, device)
