@@ -1,5 +1,5 @@
-# The steps that the projected presets need for the loss that AdamW reaches in 1,300. Each run has a whole
-# schedule of its own. Give the text as data.path.
+# The projected presets with more steps, in about equal time, to set against AdamW's loss after 1,300. Each
+# run has a whole schedule of its own. Give the text as data.path.
 grid:
   experiment: quality_60m
 variants:

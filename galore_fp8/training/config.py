@@ -102,7 +102,7 @@ class OptimConfig:
         if self.projected and self.residual and self.residual_share == 1:
             raise ValueError("optim.residual_share=1 needs optim.gradient=full")
         if self.method == "galore" and self.residual and self.proj_type == "full":
-            raise ValueError("optim.residual=true needs a projection on one side, not optim.proj_type=full")
+            raise ValueError("optim.proj_type=full needs optim.residual=false: the residual is of one side")
 
     @property
     def projected(self) -> bool:
