@@ -48,6 +48,23 @@ def compile_for(architecture, tier=None):
         yield kernels
 
 
+@contextlib.contextmanager
+def launches_on(tier):
+    """Inside, kernels neither compile nor run. Yields the set of their names.
+
+    A kernel that is handed functions to run is named once more with each of them.
+    """
+    names = set()
+
+    def note(self, *args, **kwargs):
+        name = self.fn.__name__
+        names.add(name)
+        names.update(f"{name}/{arg.fn.__name__}" for arg in args if isinstance(arg, jit.JITFunction))
+
+    with mock.patch.object(jit.JITFunction, "run", note), force_tier(tier):
+        yield names
+
+
 def cuobjdump(kernel, option):
     """`-res-usage` or `-sass` of a compiled kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:

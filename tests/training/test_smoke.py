@@ -5,6 +5,8 @@ import torch
 
 from galore_fp8.cli.main import main
 from galore_fp8.kernels import gemm_portable
+from galore_fp8.kernels.nesterov import unit_nesterov
+from galore_fp8.kernels.rescale import line_norms
 from galore_fp8.nn import LlamaConfig
 from galore_fp8.training.smoke import checks, gemms, optimizer, preflight, run_check
 from galore_fp8.training.smoke.helpers import compile_ahead, helpers_that_fit
@@ -59,6 +61,25 @@ def test_a_faulty_update_is_named(monkeypatch, faulty, message):
         preflight(MODEL, "bf16", CPU)
 
 
+@pytest.mark.parametrize(
+    ("function", "faulty", "kernel"),
+    [
+        ("store_moments", lambda *args: None, "8-bit moments, recoded"),
+        (
+            "unit_nesterov",
+            lambda grad, kept, *args, **options: unit_nesterov(grad, kept.clone(), *args, **options),
+            "nesterov momentum",
+        ),
+        ("rescale", lambda *args: None, "row and column norms"),
+        ("line_norms", lambda *args: 2 * line_norms(*args), "row and column norms"),
+    ],
+    ids=["codes not written", "momentum not advanced", "not scaled", "norms too large"],
+)
+def test_a_fault_shows_in_its_own_check_alone(monkeypatch, function, faulty, kernel):
+    monkeypatch.setattr(optimizer, function, faulty)
+    assert [check.kernel for check in checks(False) if run_check(check, MODEL, False, CPU).fault] == [kernel]
+
+
 def test_preflight_draws_no_random_numbers_from_the_run():
     before = torch.get_rng_state()
     preflight(MODEL, "fp8", CPU)
@@ -76,7 +97,7 @@ def test_the_command_lists_every_kernel_at_the_models_sizes(capsys):
 def test_the_command_fails_on_a_fault_and_still_checks_the_rest(one_wrong_element, capsys):
     assert main(["smoke"]) == 1
     out, err = capsys.readouterr()
-    assert out.count("FAULT") == 3 and out.count(" ok") == len(checks(fp8=True)) - 3
+    assert out.count("FAULT") == 4 and out.count(" ok") == len(checks(fp8=True)) - 4
     assert "error: the gemm weight gradient kernel is off by" in err
 
 

@@ -20,7 +20,7 @@ from galore_fp8.kernels.forms import Form
 from galore_fp8.kernels.grouped_gemm import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
 from galore_fp8.kernels.operands import fp32_product
 from galore_fp8.kernels.quantize import forms_of, quantize_groups
-from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.training.smoke.trial import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERROR, Setting, Trial, each_form
 
 GROUPS = 4
@@ -41,11 +41,12 @@ def input_gradient(s: Setting) -> Trial:
 
 
 def weight_gradient(s: Setting) -> Trial:
-    a, b = _quantized(s.normal(s.inner, s.tokens)), _quantized(s.normal(s.width, s.tokens))
-    total = s.normal(s.inner, s.width, dtype=torch.float32) * s.tokens**0.5
-    expected = total + _product(a, b)
-    call = functools.partial(blockwise_gemm, a, b, out=total, accumulate=True)
-    return Trial((s.inner, s.width, s.tokens), call, [(call(), expected)], FP8_SUM_ERROR)
+    return _accumulated(s, s.inner, s.width, s.tokens)
+
+
+def split(s: Setting) -> Trial:
+    """So few tiles over so long a K that any card shares it out, as for a gradient of low rank."""
+    return _accumulated(s, BLOCK, BLOCK, 32 * BLOCK)
 
 
 def grouped(s: Setting, contiguous: bool) -> Trial:
@@ -92,6 +93,14 @@ def _dense(s: Setting, N: int, K: int) -> Trial:
     a, b = _quantized(s.normal(s.tokens, K)), _quantized(s.normal(N, K), SQUARE_BLOCK)
     call = functools.partial(blockwise_gemm, a, b)
     return Trial((s.tokens, N, K), call, [(call(), _product(a, b))], BF16_ERROR)
+
+
+def _accumulated(s: Setting, M: int, N: int, K: int) -> Trial:
+    a, b = _quantized(s.normal(M, K)), _quantized(s.normal(N, K))
+    total = s.normal(M, N, dtype=torch.float32) * K**0.5
+    expected = total + _product(a, b)
+    call = functools.partial(blockwise_gemm, a, b, out=total, accumulate=True)
+    return Trial((M, N, K), call, [(call(), expected)], FP8_SUM_ERROR)
 
 
 def _quantized(x: Tensor, block: tuple[int, int] = ROW_BLOCK) -> Quantized:

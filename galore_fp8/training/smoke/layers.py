@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.forms import Form
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
-from galore_fp8.kernels.quantized import BLOCK
+from galore_fp8.kernels.quantized import BLOCK, dequantize
 from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place, rotate
 from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
 from galore_fp8.training.smoke.trial import BF16_ERROR, Setting, Trial, each_form
@@ -38,13 +39,17 @@ def gated_activation(s: Setting) -> Trial:
     gate_up, grad = s.normal(s.tokens, 2 * width), s.normal(s.tokens, width)
 
     def call() -> tuple:
-        return swiglu(gate_up, s.forms, False)[0], *swiglu_backward(grad, gate_up, s.forms, s.forms)
+        inner, kept = swiglu(gate_up, s.forms & ~Form.COLUMNS, s.fp8)
+        return inner, kept, *swiglu_backward(grad, kept, s.forms, s.forms & ~Form.ROWS)
 
-    inner, grad_gate_up, recomputed = call()
-    x = _leaf(gate_up)
-    exact = F.silu(x[:, :width]) * x[:, width:]
+    inner, kept, grad_gate_up, recomputed = call()
+    x = _leaf(dequantize(kept) if s.fp8 else kept)
+    exact = _gated(x)
     (exact_grad,) = torch.autograd.grad(exact, x, grad.float())
-    results = [*each_form(inner, exact), *each_form(recomputed, exact), *each_form(grad_gate_up, exact_grad)]
+    results = [(x, gate_up.float()), *each_form(inner, _gated(gate_up.float()))]
+    results += each_form(recomputed, exact) + each_form(grad_gate_up, exact_grad)
+    if s.fp8:  # On Hopper, one form alone comes from another kernel.
+        results += each_form(swiglu_backward(grad, kept, Form.ROWS, Form.NONE)[0], exact_grad)
     return Trial(grad.shape, call, results, s.forms_error)
 
 
@@ -71,6 +76,8 @@ def rope(s: Setting) -> Trial:
 
     rope_in_place(q, k, rotary)
     results = [(q, exact[0]), (k, exact[1]), *each_form(rope_backward(grads, rotary, s.forms), padded)]
+    if s.fp8:  # On Hopper, one form alone comes from another kernel.
+        results += each_form(rope_backward(grads, rotary, Form.ROWS), padded)
     return Trial(qkv.shape, call, results, s.forms_error)
 
 
@@ -84,6 +91,11 @@ def cross_entropy(s: Setting) -> Trial:
     call = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
     call()
     return Trial(logits.shape, call, [(losses, exact), (logits, exact_grad)], BF16_ERROR)
+
+
+def _gated(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, 1)
+    return F.silu(gate) * up
 
 
 def _leaf(x: Tensor) -> Tensor:

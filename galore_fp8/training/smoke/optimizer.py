@@ -11,7 +11,10 @@ from galore_fp8.kernels import galore_adam_step
 from galore_fp8.kernels.adam import adam_direction, adamw_update
 from galore_fp8.kernels.low_rank_update import low_rank_update
 from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.nesterov import unit_nesterov
 from galore_fp8.kernels.operands import fp32_product
+from galore_fp8.kernels.recode import load_moments, store_moments
+from galore_fp8.kernels.rescale import line_norms, rescale
 from galore_fp8.kernels.residual import residual_terms
 from galore_fp8.training.smoke.trial import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Setting, Trial
 
@@ -40,6 +43,39 @@ def adamw_in_8_bits(s: Setting) -> Trial:
     call()
     call()  # reads the codes that the first step wrote
     return Trial(grad.shape, call, [(param, -direction)], E4M3_ERROR)
+
+
+def recode(s: Setting) -> Trial:
+    first, second = _moments(s, s.inner, s.rank)
+    moments = Moments.zeros(first.shape, "8bit", s.device)
+
+    def call() -> tuple[Tensor, Tensor]:
+        store_moments(moments, first, second, torch.ones((), device=s.device))
+        return load_moments(moments)
+
+    return Trial(first.shape, call, list(zip(call(), (first, second), strict=True)), E4M3_ERROR)
+
+
+def nesterov(s: Setting) -> Trial:
+    grad, momentum, gain = _stripe(s), s.normal(2, s.inner, s.rank), torch.full((), 0.5, device=s.device)
+    clipped = grad.float() * gain
+    advanced = momentum.float().lerp(clipped, 1 - BETAS[0])
+    direction = advanced.lerp(clipped, 1 - BETAS[0])
+    call = functools.partial(unit_nesterov, grad, momentum, torch.float16, beta=BETAS[0], gain=gain)
+    results = [(call(), direction / direction.norm(dim=(1, 2), keepdim=True)), (momentum, advanced)]
+    return Trial(grad.shape, call, results, BF16_ERROR)
+
+
+def stripe_norms(s: Setting) -> Trial:
+    stripe = _stripe(s)
+    expected = stripe.float().norm(dim=1), F.normalize(F.normalize(stripe.float(), dim=1), dim=2)
+
+    def call() -> tuple[Tensor, Tensor]:
+        norms = line_norms(stripe, 1)
+        rescale(stripe, stripe, 1 / line_norms(stripe, 2, 1 / norms), 1 / norms)
+        return norms, stripe
+
+    return Trial(stripe.shape, call, list(zip(call(), expected, strict=True)), BF16_ERROR)
 
 
 def update(s: Setting) -> Trial:
@@ -74,6 +110,11 @@ def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Trial:
     call()
     results = [(first, exact_first), (second, exact_second), (param, -fp32_product(direction, basis))]
     return Trial((*grad.shape, s.rank), call, results, FP32_ERROR)
+
+
+def _stripe(s: Setting) -> Tensor:
+    """Half the columns of a stack, as R and the residual's stripe lie side by side."""
+    return s.normal(2, s.inner, 2 * s.rank)[..., s.rank :]
 
 
 def _moments(s: Setting, *shape: int) -> tuple[Tensor, Tensor]:
