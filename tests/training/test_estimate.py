@@ -9,6 +9,7 @@ from galore_fp8.cli.main import main
 from galore_fp8.training.build import build
 from galore_fp8.training.estimate import OVERHEAD, estimate, model_without_data
 from galore_fp8.training.sizes import Sizes
+from galore_fp8.training.smoke import preflight, trial
 from galore_fp8.training.step import Stepper
 
 # Eight cohorts in a gap of 16, so the third step refreshes.
@@ -83,6 +84,28 @@ def test_the_state_is_counted_as_the_optimizer_holds_it(case):
 @pytest.mark.parametrize(("overrides", "gib"), [([], 23), (["optim.rank=256"], 18)])
 def test_the_24_gb_preset_fits_its_budget(overrides, gib):
     assert total("experiment=7b_24gb", *overrides) < gib * 2**30
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the allocations are counted on a CPU")
+@pytest.mark.parametrize("rank", [1024, 256])
+def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkeypatch):
+    pytest.importorskip("triton")
+    from tests.training.dry_run import dry_run
+
+    def take_the_memory_only(self, measure=trial.Trial.error):
+        measure(self)
+        return 0.0
+
+    monkeypatch.setattr(trial, "CPU_TOKENS", trial.GPU_TOKENS)
+    monkeypatch.setattr(
+        trial.Setting, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
+    )
+    monkeypatch.setattr(trial.Trial, "error", take_the_memory_only)
+    overrides = ["experiment=7b_24gb", f"optim.rank={rank}", "model.num_hidden_layers=2"]
+    with dry_run() as allocations:
+        run = build(load_config(overrides))
+        preflight(run.model_config, "fp8", run.world.device)
+    assert allocations.peak < total(*overrides) - OVERHEAD
 
 
 def test_the_command_reads_no_data_and_its_parts_add_up(tmp_path, capsys):

@@ -15,9 +15,13 @@ from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.nn import LlamaConfig
 from galore_fp8.training.errors import TrainingError
 from galore_fp8.training.smoke import gemms, layers, optimizer
-from galore_fp8.training.smoke.trial import Setting, Trial
+from galore_fp8.training.smoke.trial import GPU_TOKENS, Setting, Trial
 
 __all__ = ["Check", "Outcome", "checks", "preflight", "run_check"]
+
+# The preflight must fit beside the model. These kernels' references take the most memory, and their tiles do
+# not depend on the tokens.
+_PREFLIGHT_ELEMENTWISE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,12 @@ def checks(fp8: bool) -> list[Check]:
     return _FP8_CHECKS + _OTHER_CHECKS if fp8 else _OTHER_CHECKS
 
 
-def run_check(check: Check, model: LlamaConfig, fp8: bool, device: torch.device) -> Outcome:
+def run_check(
+    check: Check, model: LlamaConfig, fp8: bool, device: torch.device, most_tokens: int = GPU_TOKENS
+) -> Outcome:
     try:
         with on_device(device), torch.enable_grad():
-            trial = check.trial(Setting(model, fp8, device))
+            trial = check.trial(Setting(model, fp8, device, most_tokens))
             error = trial.error()
     except torch.OutOfMemoryError:
         raise
@@ -101,7 +107,8 @@ def preflight(model_config: LlamaConfig, precision: str, device: torch.device) -
     """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
     fp8 = precision == "fp8" and supports_fp8(device)
     for check in checks(fp8):
-        if check.essential and (fault := run_check(check, model_config, fp8, device).fault):
+        tokens = _PREFLIGHT_ELEMENTWISE_TOKENS if check.family == "elementwise" else GPU_TOKENS
+        if check.essential and (fault := run_check(check, model_config, fp8, device, tokens).fault):
             raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -16,15 +16,17 @@ BF16_ERROR = 2**-7
 FP8_SUM_ERROR = 2**-9  # the FP8 tensor cores add with fewer bits than fp32 has
 FP32_ERROR = 2**-13  # TF32 would exceed it
 
+# Enough on a GPU to choose the tiles that training will, which are then compiled already.
+GPU_TOKENS, CPU_TOKENS = 4096, 160
+
 
 class Setting:
     """The sizes of a model's layers, and seeded inputs that leave torch's own generators alone."""
 
-    def __init__(self, model: LlamaConfig, fp8: bool, device: torch.device) -> None:
+    def __init__(self, model: LlamaConfig, fp8: bool, device: torch.device, most_tokens: int) -> None:
         self.model, self.fp8, self.device = model, fp8, device
         self.width, self.inner = model.hidden_size, model.intermediate_size
-        # Enough on a GPU to choose the tiles that training will, which are then compiled already.
-        self.tokens = 4096 if device.type == "cuda" else 160
+        self.tokens = min(most_tokens, GPU_TOKENS if device.type == "cuda" else CPU_TOKENS)
         self.rank = max(1, min(self.width, self.inner) // 4)
         self.forms = Form.ROWS | Form.COLUMNS if fp8 else Form.PLAIN
         self.forms_error = E4M3_ERROR if fp8 else BF16_ERROR
