@@ -19,19 +19,19 @@ from galore_fp8.training.smoke.trial import GPU_TOKENS, Setting, Trial
 
 __all__ = ["Check", "Outcome", "checks", "preflight", "run_check"]
 
-# The preflight must fit beside the model. These kernels' references take the most memory, and their tiles do
-# not depend on the tokens.
-_PREFLIGHT_ELEMENTWISE_TOKENS = 512
-
 
 @dataclass(frozen=True)
 class Check:
-    """`family` is a key of `describe_paths`. The trainer runs those that are `essential`."""
+    """`family` is a key of `describe_paths`. The trainer runs those that are `essential`.
+
+    It must find room for them beside the model, so one with a large reference has few `preflight_tokens`.
+    """
 
     kernel: str
     family: str
     trial: Callable[[Setting], Trial]
     essential: bool = False
+    preflight_tokens: int = GPU_TOKENS
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ _FP8_CHECKS = [
 ]
 _OTHER_CHECKS = [
     Check("rms norm", "elementwise", layers.norm, True),
-    Check("swiglu", "elementwise", layers.gated_activation, True),
-    Check("rope", "elementwise", layers.rope, True),
+    Check("swiglu", "elementwise", layers.gated_activation, True, preflight_tokens=512),
+    Check("rope", "elementwise", layers.rope, True, preflight_tokens=512),
     Check("cross-entropy", "elementwise", layers.cross_entropy, True),
     Check("adam", "optimizer", optimizer.adam, True),
     Check("adamw, 8-bit moments", "optimizer", optimizer.adamw_in_8_bits),
@@ -107,8 +107,9 @@ def preflight(model_config: LlamaConfig, precision: str, device: torch.device) -
     """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
     fp8 = precision == "fp8" and supports_fp8(device)
     for check in checks(fp8):
-        tokens = _PREFLIGHT_ELEMENTWISE_TOKENS if check.family == "elementwise" else GPU_TOKENS
-        if check.essential and (fault := run_check(check, model_config, fp8, device, tokens).fault):
+        if not check.essential:
+            continue
+        if fault := run_check(check, model_config, fp8, device, check.preflight_tokens).fault:
             raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -19,18 +19,18 @@ LOSS_ROWS = 32
 
 
 def norm(s: Setting) -> Trial:
-    hidden, pending, grad = (s.normal(s.tokens, s.width) for _ in range(3))
+    hidden, pending, grad, grad_stream = (s.normal(s.tokens, s.width) for _ in range(4))
     weight, eps = s.normal(s.width), s.model.rms_norm_eps
 
     def call() -> tuple:
         total, inverse_rms, y = add_rms_norm(hidden, pending, weight, eps, s.forms, torch.bfloat16)
-        return y, *rms_norm_backward(grad, None, total, inverse_rms, weight, s.forms)[1:]
+        return y, *rms_norm_backward(grad, grad_stream, total, inverse_rms, weight, s.forms)[1:]
 
     y, grad_weight, grad_x = call()
     x, gain = _leaf(hidden + pending), _leaf(weight)
     exact = F.rms_norm(x, (s.width,), gain, eps)
     exact_x, exact_gain = torch.autograd.grad(exact, (x, gain), grad.float())
-    results = [*each_form(y, exact), *each_form(grad_x, exact_x), (grad_weight, exact_gain)]
+    results = [*each_form(y, exact), *each_form(grad_x, exact_x + grad_stream), (grad_weight, exact_gain)]
     return Trial(hidden.shape, call, results, s.forms_error)
 
 
