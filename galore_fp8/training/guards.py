@@ -100,4 +100,5 @@ def first_non_finite(run: Run, replay: Callable[[], None]) -> str:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return bool(tensor.isfinite().all())
+    """By its extremes, which a NaN spreads to. The card may have no room for a mask of every element."""
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())

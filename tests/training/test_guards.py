@@ -42,9 +42,9 @@ def everything(run):
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("gradient", ["projected", "full"])
-def test_a_non_finite_step_changes_nothing_even_at_a_refresh(gradient, tmp_path):
-    run = build(small_config(tmp_path, EAGER, f"optim.gradient={gradient}"))
+@pytest.mark.parametrize("optim", ["optim.gradient=projected", "optim.gradient=full", "optim=galore_quality"])
+def test_a_non_finite_step_changes_nothing_even_at_a_refresh(optim, tmp_path):
+    run = build(small_config(tmp_path, EAGER, optim))
     stepper = Stepper(run)
     spoil_layer(run, lambda run: coming_step(run) == 3)
     stepper(1), stepper(2)
@@ -78,8 +78,8 @@ def bad_output(run):
     spoil_layer(run, lambda run: coming_step(run) > 2)
 
 
-def bad_weight(run):
-    run.model.model.layers[1].mlp.up_proj.weight.data[0, 0] = math.inf
+def bad_weight(run, value=math.inf):
+    run.model.model.layers[1].mlp.up_proj.weight.data[0, 0] = value
 
 
 def bad_gradient(run):
@@ -92,6 +92,8 @@ def bad_gradient(run):
         (bad_output, 3, "up to step 5; .* the output of model.layers.1"),
         (bad_output, 1, "up to step 3; .* the output of model.layers.1"),
         (bad_weight, 3, "up to step 3; .* the weight model.layers.1.mlp.up_proj"),
+        (lambda run: bad_weight(run, -math.inf), 1, "the weight model.layers.1.mlp.up_proj"),
+        (lambda run: bad_weight(run, math.nan), 1, "the weight model.layers.1.mlp.up_proj"),
         (bad_gradient, 3, "up to step 3; .* the gradient of model.layers.0.input_layernorm"),
     ],
 )
