@@ -92,7 +92,7 @@ def _savings(config: Config) -> list[str]:
         "model.activation_checkpointing=true": not model.activation_checkpointing,
         "train.reuse_weights=false": train.reuse_weights,
         "optim.moments=8bit": optim.moments != "8bit",
-        "optim=galore_projected": not optim.projected,
+        "optim=galore_projected": not optim.projected or optim.residual,
         "more optim.cohorts": optim.projected,
         "a lower optim.rank": optim.method == "galore",
         "a shorter train.seq_len": True,

@@ -191,7 +191,9 @@ def test_running_out_of_memory_names_the_keys_not_yet_in_use(tmp_path, monkeypat
     monkeypatch.setattr(loop, "build", fail)
     with pytest.raises(TrainingError, match=r"micro_batch_size.*activation_checkpointing=true") as caught:
         train(small_config(tmp_path, "optim.moments=8bit"))
-    assert "optim.moments" not in str(caught.value)
+    assert "optim.moments" not in str(caught.value) and "galore_projected" not in str(caught.value)
+    with pytest.raises(TrainingError, match="optim=galore_projected"):
+        train(small_config(tmp_path, "optim=galore"))
 
 
 @pytest.mark.parametrize("gradient", ["projected", "full"])
