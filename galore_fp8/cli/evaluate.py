@@ -18,6 +18,7 @@ KEYS = (
     "train.seq_len",
     "train.micro_batch_size",
     "train.eval_sequences",
+    "train.reuse_weights",
 )
 # For a model that comes with no run's config.
 _PRETRAINED = {"precision": "fp32", "train.seq_len": 1024, "train.micro_batch_size": 4}

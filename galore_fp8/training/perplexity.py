@@ -1,5 +1,6 @@
 """The loss and perplexity of a run's checkpoint or a pretrained model, on any text."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -80,7 +81,8 @@ def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
         return model(inputs, targets, documents).double() * len(tokens)
 
     total = torch.zeros((), dtype=torch.float64, device=device)
-    with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "fp32"), reuse_weights():
+    copies = reuse_weights() if train.reuse_weights else contextlib.nullcontext()
+    with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "fp32"), copies:
         batches = rows.split(train.micro_batch_size)
         for batch in tqdm(batches, desc="Evaluating", unit="batch", delay=1, disable=None):
             total += summed_loss(corpus.validation_at(batch).to(device))

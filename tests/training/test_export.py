@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from galore_fp8.cli.main import main
 from galore_fp8.nn import Llama
+from galore_fp8.training import perplexity
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.folder import read_run
 from tests.data.documents import prose
@@ -169,6 +171,15 @@ def test_another_tokenizer_for_a_pretrained_model_is_warned_of(run_dir, home, tm
     tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'base'}", "data.tokenizer=bytes")
     assert "data.tokenizer=bytes replaces the tokenizer" in "".join(capsys.readouterr())
     assert export(tuned, tmp_path / "out")[0].generation_config.eos_token_id == 256
+
+
+def test_eval_keeps_no_fp8_copies_if_the_run_kept_none(home, tmp_path, capsys):
+    run_dir = train(home, tmp_path / "run", "precision=fp8", "train.reuse_weights=false")
+    with mock.patch.object(perplexity, "reuse_weights", wraps=perplexity.reuse_weights) as scope:
+        lean = evaluate(capsys, run_dir)
+        assert scope.call_count == 0
+        assert evaluate(capsys, run_dir, "train.reuse_weights=true") == lean
+        assert scope.call_count == 1
 
 
 @pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
