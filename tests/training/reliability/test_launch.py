@@ -1,6 +1,7 @@
 """The real launchers: make, accelerate, and the Slurm script over stand-ins for Slurm's commands."""
 
 import contextlib
+import functools
 import os
 import pty
 import shlex
@@ -84,7 +85,8 @@ def test_ranks_save_and_exit_when_the_launcher_dies_without_telling_them(tmp_pat
 def test_a_run_saves_though_its_output_has_no_reader_any_more(tmp_path, connect, number):
     reader, writer = connect()
     command = [sys.executable, "train.py", *overrides(tmp_path, ENDLESS | {"train.eval_every": 1})]
-    with training(command, tmp_path, stdout=writer, stderr=writer) as process:
+    heed = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
+    with training(command, tmp_path, stdout=writer, stderr=writer, preexec_fn=heed) as process:
         os.close(writer)
         os.close(reader)
         process.send_signal(number)
