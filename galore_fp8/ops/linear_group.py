@@ -20,9 +20,11 @@ from torch import Tensor
 
 from galore_fp8.kernels.forms import Form, Forms, Operand
 from galore_fp8.kernels.quantize import forms_of
+from galore_fp8.kernels.quantized import Quantized
+from galore_fp8.kernels.widen import widen
 from galore_fp8.ops.copies import stack_starts, stacked
 from galore_fp8.ops.products import add_product, product
-from galore_fp8.ops.subspace import subspace_of
+from galore_fp8.ops.subspace import Stripe, subspace_of
 from galore_fp8.ops.underflow import underflow_watcher
 
 
@@ -40,6 +42,7 @@ class _Target(NamedTuple):
     low_rank: Tensor | None = None
     left: Tensor | None = None
     right: Tensor | None = None
+    stripe: Stripe | None = None
 
 
 class LinearGroup:
@@ -90,7 +93,8 @@ class LinearGroup:
         """`inputs=False` leaves out Xᵀ, for a caller that recomputes it. For `source`, see `_project`."""
         projected = None
         if self._right_bases:
-            projected = self._project(x, source, self._right_bases, self.width, Form.ROWS)
+            stripes = [target.stripe for target in self._targets if target.right is not None]
+            projected = self._project(x, source, self._right_bases, stripes, Form.ROWS)
         return Kept(x.by_columns() if inputs and self.keeps_inputs else None, projected)
 
     def input_gradient(self, grad_output: Forms, dtype: torch.dtype | None = None) -> Tensor:
@@ -107,13 +111,13 @@ class LinearGroup:
         """
         gradients: list[Tensor | None] = [None] * len(self.weights)
         basis_starts = iter(stack_starts(self._right_bases))
-        for index, total, left, right in self._targets:
+        for index, total, left, right, stripe in self._targets:
             weight = self.weights[index]
             own = grad_output.narrow(1, self.starts[index], len(weight))
             if left is None:
                 outputs = own.by_columns()
             else:
-                outputs = self._project(own, source, [left], left.shape[1], Form.COLUMNS)
+                outputs = self._project(own, source, [left], [stripe], Form.COLUMNS)
             if right is None:
                 assert kept.inputs is not None
                 inputs = kept.inputs.narrow(0, 0, weight.shape[1])
@@ -137,9 +141,9 @@ class LinearGroup:
         return wanted
 
     def _project(
-        self, x: Forms, source: Tensor | None, bases: Sequence[Tensor], width: int, form: Form
+        self, x: Forms, source: Tensor | None, bases: list[Tensor], stripes: list[Stripe | None], form: Form
     ) -> Operand:
-        """(X Qᵀ)ᵀ or (dY P)ᵀ.
+        """(X Qᵀ)ᵀ for bases read by rows, or (dY P)ᵀ for one read by columns.
 
         A lone layer still has the `source` of its forms. If that is in 16 bits, this small product reads it:
         an eager model waits for the host, and one library call there is quicker than two launches of ours.
@@ -147,8 +151,22 @@ class LinearGroup:
         rows, dtype = x.by_rows(), self._copy_dtype
         if source is not None and source.dtype == self.dtype and source.itemsize == 2:
             rows, dtype = source, self.dtype
-        projected = product(rows, stacked(bases, width, form, dtype), self.dtype)
-        return self.prepare(projected, Form.COLUMNS).by_columns()
+
+        def onto(bases: list[Tensor]) -> Tensor:
+            width = self.width if form == Form.ROWS else bases[0].shape[1]
+            return product(rows, stacked(bases, width, form, dtype), self.dtype)
+
+        if isinstance(rows, Quantized) and (alike := _all_alike(stripes)):
+            starts = [stripe.start for stripe in alike]
+            return widen(onto([stripe.basis for stripe in alike]), rows, starts, alike[0].width)
+        return self.prepare(onto(bases), Form.COLUMNS).by_columns()
+
+
+def _all_alike(stripes: list[Stripe | None]) -> list[Stripe]:
+    """All of them if none is missing and their sizes agree, else none."""
+    present = [stripe for stripe in stripes if stripe is not None]
+    sizes = {(stripe.basis.shape, stripe.width) for stripe in present}
+    return present if len(present) == len(stripes) and len(sizes) == 1 else []
 
 
 def _targets_of(weights: Sequence[Tensor]) -> list[_Target]:
@@ -160,7 +178,7 @@ def _targets_of(weights: Sequence[Tensor]) -> list[_Target]:
         if subspace is None or subspace.refresh_due:
             targets.append(_Target(index))
         else:
-            targets.append(_Target(index, subspace.grad, subspace.left, subspace.right))
+            targets.append(_Target(index, subspace.grad, subspace.left, subspace.right, subspace.stripe))
     return targets
 
 

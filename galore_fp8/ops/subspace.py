@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -24,6 +24,20 @@ class WeakLink(Generic[T]):
         return WeakLink, ()
 
 
+class Stripe(NamedTuple):
+    """Says that a basis ends in vectors of the identity, so that FP8 backward may copy and not multiply.
+
+    Attributes:
+        basis: The vectors before them, as a view.
+        width: How many they are.
+        start: An int32 scalar: the first coordinate that they pick. The others follow, and wrap around.
+    """
+
+    basis: Tensor
+    width: int
+    start: Tensor
+
+
 @dataclass(eq=False)
 class Subspace:
     """Where backward puts the gradient G of a weight [out, in]: it adds Pᵀ G Qᵀ to `grad`.
@@ -38,6 +52,7 @@ class Subspace:
         refresh_due: While set, backward leaves `grad` alone and forms the full gradient in `weight.grad`.
             It must not change between a forward pass and its backward.
         paused: While set, backward forms no gradient at all for this weight.
+        stripe: Of the one basis. Only where its two parts, its length and the start are multiples of 128.
     """
 
     grad: Tensor
@@ -45,6 +60,7 @@ class Subspace:
     right: Tensor | None = None
     refresh_due: bool = False
     paused: bool = False
+    stripe: Stripe | None = None
 
 
 def attach_subspace(weight: Tensor, subspace: Subspace | None) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from galore_fp8.kernels.quantized import BLOCK
 from galore_fp8.optim.bases import Side
 from galore_fp8.optim.options import SIDES, Group
 from galore_fp8.optim.shards import shard_of, whole_shape
@@ -51,6 +52,12 @@ class Layout:
     @property
     def grad_shape(self) -> tuple[int, int]:
         return self._projected_to(self.rank + self.stripe_width)
+
+    @property
+    def stripe_in_blocks(self) -> bool:
+        """There is a stripe, and at every step it and the basis are whole FP8 blocks."""
+        length = self.rows if self.side == "left" else self.columns
+        return self.stripe_width > 0 and math.gcd(self.rank, self.stripe_width, length) % BLOCK == 0
 
     def chunk_length(self, elements: int) -> int:
         """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.operands import tf32_matmuls
-from galore_fp8.ops.subspace import Subspace, attach_subspace
+from galore_fp8.ops.subspace import Stripe, Subspace, attach_subspace
 from galore_fp8.optim import stripe
 from galore_fp8.optim.bases import Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket
@@ -47,6 +47,10 @@ class LowRankBucket(Bucket[Matrix]):
         )
         self.grads: Tensor | None = None
         self.rule: Rule | None = None
+        self._stripe_starts: Tensor | None = None
+        if layout.stripe_in_blocks:
+            # 16 bytes apart, since Triton compiles a kernel again for pointers of another alignment.
+            self._stripe_starts = torch.zeros(len(self.slots), 4, dtype=torch.int32, device=self.device)[:, 0]
         for matrix in self.slots:
             left, right = self.projectors.select(matrix.position)
             matrix.bases = Bases(
@@ -60,7 +64,9 @@ class LowRankBucket(Bucket[Matrix]):
         for matrix in self.slots:
             if matrix.subspace is None:
                 left, right = self.projectors.select(matrix.position)
-                matrix.subspace = Subspace(self.grads[matrix.position], left, right, refresh_due=matrix.due)
+                matrix.subspace = Subspace(
+                    self.grads[matrix.position], left, right, matrix.due, stripe=self._stripe_of(matrix)
+                )
             attach_subspace(matrix.param, matrix.subspace)
 
     def gradient(self, slot: Matrix) -> Tensor | None:
@@ -157,7 +163,16 @@ class LowRankBucket(Bucket[Matrix]):
 
     def _select_columns(self, span: slice, steps_done: int) -> None:
         if self.layout.stripe_width:
-            stripe.select_columns(stripe.basis_rows(self.projectors)[span, self.layout.rank :], steps_done)
+            selectors = stripe.basis_rows(self.projectors)[span, self.layout.rank :]
+            start = stripe.select_columns(selectors, steps_done)
+            if self._stripe_starts is not None:
+                self._stripe_starts[span].fill_(start)
+
+    def _stripe_of(self, matrix: Matrix) -> Stripe | None:
+        if self._stripe_starts is None:
+            return None
+        (basis,) = (basis for basis in matrix.bases if basis is not None)
+        return Stripe(basis, self.layout.stripe_width, self._stripe_starts[matrix.position])
 
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return torch.zeros(len(self.slots), rows, columns, dtype=self.dtype, device=self.device)

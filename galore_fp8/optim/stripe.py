@@ -22,13 +22,14 @@ def basis_rows(projectors: Bases) -> Tensor:
     return projectors.right
 
 
-def select_columns(selector: Tensor, steps_done: int) -> None:
-    """Make `selector` [..., w, d] pick the w columns after the last step's, wrapping around."""
+def select_columns(selector: Tensor, steps_done: int) -> int:
+    """Make `selector` [..., w, d] pick the w columns after the last step's, wrapping. Returns the first."""
     width, columns = selector.shape[-2:]
     start = steps_done * width % columns
     selector.zero_().diagonal(start, -2, -1).fill_(1)
     if start + width > columns:
         selector.diagonal(start - columns, -2, -1).fill_(1)
+    return start
 
 
 def normalize_residual(

@@ -170,7 +170,9 @@ def _copies(sizes: Sizes, group: list[Layout]) -> float:
     weights = sum(layout.rows * layout.columns for layout in group)
     bases = sum(map(basis_elements, group)) if sizes.config.optim.projected else 0
     if sizes.operand == 1:
-        return 2 * weights + bases
+        copied = [each for each in group if bases and each.stripe_in_blocks]
+        stripes = sum(basis_elements(e) * e.stripe_width / (e.rank + e.stripe_width) for e in copied)
+        return 2 * weights + bases - stripes
     is_stacked = sizes.config.model.fused and len(group) > 1
     return sizes.compute * (weights + bases) if is_stacked or sizes.weight != sizes.compute else 0
 

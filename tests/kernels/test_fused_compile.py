@@ -8,7 +8,9 @@ from galore_fp8.kernels.quantize import forms_of
 from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place
 from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
-from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, shuffles_stack_pointer
+from galore_fp8.kernels.widen import widen
+from tests.support.blockwise import operand
+from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, shuffles_stack_pointer, spilled_bytes
 
 
 @pytest.mark.parametrize("architecture", [80, 90, *PORTABLE_ARCHITECTURES])
@@ -33,4 +35,13 @@ def test_the_kernels_between_the_gemms_compile(architecture):
 def test_writing_both_forms_is_not_miscompiled(dtype, block):
     with compile_for(90) as kernels:
         forms_of(torch.empty(256, 256, dtype=dtype), Form.ROWS | Form.COLUMNS, block)
+    assert not shuffles_stack_pointer(kernels[0])
+
+
+@pytest.mark.parametrize("architecture", [90, *PORTABLE_ARCHITECTURES])
+def test_widening_compiles_without_spills(architecture):
+    x, starts = operand(256, 512), [torch.zeros((), dtype=torch.int32)] * 3
+    with compile_for(architecture) as kernels:
+        widen(torch.empty(256, 384, dtype=torch.bfloat16), x, starts, 128)
+    assert spilled_bytes(kernels[0]) == 0
     assert not shuffles_stack_pointer(kernels[0])

@@ -22,7 +22,7 @@ class _Matrix:
             shape = list(local.grad.shape)
             shape[shard.dim] = shard.whole[shard.dim]
             buffers[name] = local.grad.new_zeros(shape)
-        self.whole = Subspace(buffers[name], local.left, local.right)
+        self.whole = Subspace(buffers[name], local.left, local.right, stripe=local.stripe)
 
 
 class ProjectedScatter:

@@ -52,6 +52,7 @@ _FP8_CHECKS = [
     ),
     Check("quantize 128×128", "quantize", _weight_quantizer, True),
     Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
+    Check("quantize with stripes", "quantize", gemms.widened, True),
     Check("gemm forward", "gemm", gemms.forward, True),
     Check("gemm input gradient", "gemm", gemms.input_gradient),
     Check("gemm weight gradient", "gemm", gemms.weight_gradient, True),

@@ -18,9 +18,11 @@ from galore_fp8.kernels import (
 from galore_fp8.kernels.dispatch import Tier, force_tier
 from galore_fp8.kernels.forms import Form
 from galore_fp8.kernels.grouped_gemm import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
+from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.operands import fp32_product
 from galore_fp8.kernels.quantize import forms_of, quantize_groups
 from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.widen import widen
 from galore_fp8.training.smoke.trial import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERROR, Setting, Trial, each_form
 
 GROUPS = 4
@@ -30,6 +32,20 @@ def quantizer(s: Setting, wanted: Form, block: tuple[int, int], dtype: torch.dty
     x = s.normal(s.tokens if block == ROW_BLOCK else s.inner, s.width, dtype=dtype)
     call = functools.partial(forms_of, x, wanted, block)
     return Trial(x.shape, call, each_form(call(), x.float()), E4M3_ERROR)
+
+
+def widened(s: Setting) -> Trial:
+    """Two projections, as of gate and up. The second's stripe starts in the last block, and may wrap."""
+    width, rank = round_up(s.width, BLOCK), round_up(s.rank, BLOCK)
+    x, projected, starts = (
+        _quantized(s.normal(s.tokens, width)),
+        s.normal(s.tokens, 2 * rank),
+        (0, width - BLOCK),
+    )
+    call = functools.partial(widen, projected, x, s.integers(starts).unbind(), rank)
+    stripes = [dequantize(x).roll(-start, 1)[:, :rank] for start in starts]
+    expected = torch.cat([projected[:, :rank], stripes[0], projected[:, rank:], stripes[1]], 1)
+    return Trial(expected.shape, call, [(dequantize(call()), expected.T)], E4M3_ERROR)
 
 
 def forward(s: Setting) -> Trial:
