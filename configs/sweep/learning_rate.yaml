@@ -9,3 +9,4 @@ variants:
   # The published method gets the other presets' rates for embedding, head and norms too.
   paper_lr_0.02: {optim: galore_paper, precision: bf16, optim.lr: 0.02, optim.scale: [0.0625, 0.125, 0.25]}
   paper_lr_0.04: {optim: galore_paper, precision: bf16, optim.lr: 0.04, optim.scale: [0.03125, 0.0625, 0.125]}
+  paper_lr_0.08: {optim: galore_paper, precision: bf16, optim.lr: 0.08, optim.scale: 0.03125}

@@ -33,6 +33,7 @@ class Job:
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
 CONTENDERS = {
     "projected": Contender("FP8, projected", "optim=galore_projected"),
+    "orthogonal": Contender("FP8, projected, orthogonal", "optim=galore_orthogonal"),
     "quality": Contender("FP8, projected for quality", "optim=galore_quality"),
     "residual": Contender("FP8, full with residual", "optim=galore_full"),
     "full": Contender("FP8, full", "optim=galore_projected optim.gradient=full"),

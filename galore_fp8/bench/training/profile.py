@@ -24,7 +24,7 @@ _FAMILIES = {
     "norm": "rms_norm",
     "swiglu": "swiglu",
     "rope": "rope_",
-    "quantize": "quantize",
+    "quantize": "quantize|widen",
     "cross-entropy": "cross_entropy",
     "other": "",
 }

@@ -1,0 +1,7 @@
+# galore_projected with orthogonalised momentum in place of Adam: nearly as fast, and with half the state.
+defaults:
+  - galore_projected
+  - _self_
+
+rule: orthogonal
+betas: [0.9, 0.95]
