@@ -60,6 +60,7 @@ def assert_saved_its_last_step(folder, ranks):
 
 
 def test_make_starts_two_ranks_with_one_wandb_run_and_sigterm_saves_them(tmp_path):
+    pytest.importorskip("wandb")
     arguments = shlex.join(overrides(tmp_path, ENDLESS | {"logger.backend": "wandb"}))
     make = ["make", "train", "NPROC=2", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
     with training(make, tmp_path) as launcher:
