@@ -4,6 +4,7 @@ grid:
 variants:
   full: {optim: galore_full, optim.scale: [0.03125, 0.0625, 0.125]}
   quality: {optim: galore_quality, optim.scale: [0.03125, 0.0625, 0.125]}
+  orthogonal: {optim: galore_orthogonal, optim.scale: [0.03125, 0.0625, 0.125]}
   projected: {optim: galore_projected, optim.scale: [0.03125, 0.0625, 0.125]}
   paper: {optim: galore_paper, precision: bf16, optim.scale: [0.125, 0.25, 0.5]}
   # The published method gets the other presets' rates for embedding, head and norms too.

@@ -1,4 +1,4 @@
-# The projected presets with more steps, in about equal time, to set against AdamW's loss after 1,300. Each
+# Two projected presets with more steps, in about equal time, to set against AdamW's loss after 1,300. Each
 # run has a whole schedule of its own. Give the text as data.path.
 grid:
   experiment: quality_60m
