@@ -1,4 +1,4 @@
-# The fastest and leanest: backward forms only the low-rank gradients.
+# The fastest: backward forms only the low-rank gradients.
 gradient: projected
 lr: 0.04
 scale: 0.0625
