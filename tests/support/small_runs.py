@@ -1,5 +1,6 @@
 """Runs of a very small Llama, for the tests of ranks and checkpoints. They work inside `Ranks` too."""
 
+import shutil
 import sys
 
 import torch
@@ -10,6 +11,7 @@ from galore_fp8.optim.shards import shard_of
 from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.config import Config
+from galore_fp8.training.loop import train
 
 SMALL = {
     "precision": "fp32",
@@ -56,6 +58,15 @@ def overrides(folder, settings):
 def command(folder, settings):
     """`galore-fp8 train`, as the whole of a process."""
     sys.exit(main(["train", *overrides(folder, settings)]))
+
+
+def train_and_resume(home, settings):
+    """A run in `home`/whole, and a copy without its last checkpoint, finished in `home`/resumed."""
+    whole, resumed = home / "whole", home / "resumed"
+    train(small_config(settings | {"run_dir": str(whole)}))
+    last = f"step_{settings['train.steps']:08d}"
+    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(last, "result.json"))
+    train(small_config(settings | {"run_dir": str(resumed)}))
 
 
 def saved_state(folder):

@@ -1,17 +1,15 @@
 """In FP8, a stripe of whole blocks is copied. That must give what multiplying by the identity gives."""
 
-import shutil
 from unittest import mock
 
 import pytest
 
 from galore_fp8.kernels.widen import widen
 from galore_fp8.ops import linear_group
-from galore_fp8.training.loop import train
 from galore_fp8.training.step import Stepper
 from tests.support.accuracy import relative_error
 from tests.support.ranks import run_ranks
-from tests.support.small_runs import FSDP, assert_identical, joined, saved_state, small_config, small_run
+from tests.support.small_runs import FSDP, assert_identical, joined, saved_state, small_run, train_and_resume
 
 # Two of three blocks a step, so the second step's stripe wraps around.
 STRIPED = {
@@ -65,11 +63,3 @@ def test_a_resume_goes_on_from_the_same_stripe(tmp_path):
     settings = STRIPED | {"train.steps": 4, "checkpoint.every": 2, "deterministic": True}
     run_ranks(0, train_and_resume, tmp_path, settings)
     assert_identical(saved_state(tmp_path / "resumed"), saved_state(tmp_path / "whole"))
-
-
-def train_and_resume(home, settings):
-    train(small_config(settings | {"run_dir": str(home / "whole")}))
-    shutil.copytree(
-        home / "whole", home / "resumed", ignore=shutil.ignore_patterns("step_00000004", "result.json")
-    )
-    train(small_config(settings | {"run_dir": str(home / "resumed")}))

@@ -1,17 +1,21 @@
 """What one card can show: NCCL with one rank, two gloo ranks that share it, and exact resumes in FP8."""
 
-import shutil
-
 import pytest
 import torch
 
 from galore_fp8.training.build import build
-from galore_fp8.training.loop import train
 from galore_fp8.training.metrics import read_metrics
 from galore_fp8.training.parallel import World
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
-from tests.support.small_runs import assert_identical, local_state, saved_state, small_config, small_run
+from tests.support.small_runs import (
+    assert_identical,
+    local_state,
+    saved_state,
+    small_config,
+    small_run,
+    train_and_resume,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -46,13 +50,6 @@ def test_ranks_train_as_a_lone_process_does(size, strategy, precision, limit):
     assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in alone], abs=limit)
     if strategy == "ddp":
         assert_identical(ranks[0]["state"], ranks[-1]["state"])
-
-
-def train_and_resume(home, settings):
-    whole, resumed = home / "whole", home / "resumed"
-    train(small_config(settings | {"run_dir": str(whole)}))
-    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("step_00000008", "result.json"))
-    train(small_config(settings | {"run_dir": str(resumed)}))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
