@@ -148,6 +148,12 @@ def reciprocal(x):
 
 
 @triton.jit
+def inf_to_nan(values):
+    """E4M3 has no Inf, and the cast would saturate it. As a NaN it survives, and stays out of `max`."""
+    return tl.fma(values, 0.0, values)
+
+
+@triton.jit
 def block_scale(amax, POWER_OF_TWO: tl.constexpr):
     """amax / 448 and its reciprocal. A Newton step rounds each as IEEE division does, without its branch."""
     amax = tl.maximum(amax, SMALLEST_SCALE * E4M3_MAX)

@@ -1,5 +1,6 @@
 """The up-projection of GaLore: a product whose epilogue updates the weights, so it is never stored."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import Tier, on_device, tier
 from galore_fp8.kernels.operands import fp32_product, projection_operands
-from galore_fp8.kernels.product import ScaledMatrices, launch_product
+from galore_fp8.kernels.product import IdentityBand, ScaledMatrices, launch_product
 from galore_fp8.kernels.product_tiles import update_tiles
+from galore_fp8.kernels.quantized import BLOCK
 from galore_fp8.kernels.rounding import Seeds, checked_streams, round_reference, seeds_of, step_key
 
 
@@ -29,6 +31,13 @@ def _check(weights: Sequence[Tensor], left: Tensor, right: Tensor, residual: Sca
             raise ValueError(f"{count} weights cannot take {len(residual.matrices)} residuals")
 
 
+def _in_whole_tiles(band: IdentityBand | None, weight: Tensor, depth: int) -> IdentityBand | None:
+    """Any other band is simply multiplied."""
+    if band is None or math.gcd(band.start, band.width, depth, weight.shape[band.dim]) % BLOCK:
+        return None
+    return band
+
+
 @torch.no_grad()
 def low_rank_update(
     weights: Sequence[Tensor],
@@ -41,6 +50,7 @@ def low_rank_update(
     seeds: Seeds | None = None,
     allow_tf32: bool = False,
     residual: ScaledMatrices | None = None,
+    band: IdentityBand | None = None,
 ) -> None:
     """W ← (W − step_size · (left @ right + residual))(1 − decay) for n weights [M, N], in one launch.
 
@@ -50,6 +60,7 @@ def low_rank_update(
         gain: Nothing changes if it is not finite. It scales nothing here: Adam has already applied it.
         seeds: Round BF16 weights stochastically.
         residual: What `residual_terms` returned.
+        band: Where a factor ends in lines of the identity. It saves time, and changes no finite result.
     """
     if not weights:
         return
@@ -68,6 +79,7 @@ def low_rank_update(
         launch_product(
             a, b, targets, tiles, alpha=-float(step_size), source=targets[0], keep=1.0 - decay,
             extra=residual, gain=gain, streams=streams, key=step_key(seeds),
+            band=_in_whole_tiles(band, targets[0], left.shape[2]),
         )  # fmt: skip
 
 

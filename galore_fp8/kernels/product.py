@@ -28,6 +28,18 @@ class ScaledMatrices(NamedTuple):
     column_scale: Tensor
 
 
+class IdentityBand(NamedTuple):
+    """A promise: the last `width` along K of A (`dim` 0) or B (`dim` 1) are lines of the identity.
+
+    They pick the result's lines along `dim` from `start` on, wrapping around. A tile then skips all of them
+    but its own. `start`, `width`, K and the number of those lines are multiples of 128.
+    """
+
+    dim: int
+    start: int
+    width: int
+
+
 @triton.jit
 def _load_tile(
     operand, stride, batch, row, k, rows, K,
@@ -66,8 +78,9 @@ def tile_product(
     a, b, b_low, a_stride, b_stride, batch, row, column, M, N, K, k_start, k_steps,
     A_K_MAJOR: tl.constexpr, B_K_MAJOR: tl.constexpr, PRECISION: tl.constexpr, ACCUMULATOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
+    gap_start=None, gap=None,
 ):  # fmt: skip
-    """The tile of A Bᵀ at (row, column), over `k_steps` blocks from `k_start`.
+    """The tile of A Bᵀ at (row, column), over `k_steps` blocks from `k_start`, stepping over any gap in K.
 
     Of two operand types, the narrower is widened to the other. With `b_low` this is fp32 in three TF32
     products: all of (a_high + a_low)(b_high + b_low) but the two low parts' own.
@@ -75,6 +88,8 @@ def tile_product(
     total = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
     for step in range(k_steps):
         k = k_start + step * BLOCK_K
+        if gap is not None:
+            k += tl.where(k < gap_start, 0, gap)
         left = _load_tile(a, a_stride, batch, row, k, M, K, BLOCK_M, BLOCK_K, A_K_MAJOR, TMA)
         right = _load_tile(b, b_stride, batch, column, k, N, K, BLOCK_N, BLOCK_K, B_K_MAJOR, TMA)
         if left.dtype.primitive_bitwidth < right.dtype.primitive_bitwidth:
@@ -157,10 +172,11 @@ def _write(
             tl.store(out + offsets, result, inside)
 
 
-@triton.jit(do_not_specialize=["key", "count"])
+@triton.jit(do_not_specialize=["key", "count", "band_start", "band_width"])
 def _product_kernel(
     a, b, b_low, out_map, out, source, extra, row_scale, column_scale, table, gain, streams, key, count,
     M, N, K, a_stride, a_batch_stride, b_stride, b_batch_stride, row_stride, column_stride, alpha, keep,
+    band_start, band_width, BAND_DIM: tl.constexpr,
     A_K_MAJOR: tl.constexpr, B_K_MAJOR: tl.constexpr, PRECISION: tl.constexpr, ACCUMULATOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
     GROUP: tl.constexpr, SLICES: tl.constexpr, SPLITS: tl.constexpr, PERSISTENT: tl.constexpr,
@@ -190,12 +206,18 @@ def _product_kernel(
             if extra is not None:
                 other = member(extra, table, count + batch, ALIGNED)
                 _prefetch(other, row, column, M, N, row_stride, column_stride, BLOCK_M, BLOCK_N)
+        steps, gap_start, gap = k_steps, None, None
+        if BAND_DIM is not None:
+            LINES: tl.constexpr = BLOCK_N if BAND_DIM else BLOCK_M
+            line, lines = (column, N) if BAND_DIM else (row, M)
+            gap_start, gap = K - band_width, (line + lines - band_start) % lines
+            steps = (gap_start + tl.where(gap < band_width, LINES, 0)) // BLOCK_K
         total = tile_product(
             a if TMA else a + batch.to(tl.int64) * a_batch_stride,
             b if TMA else b + batch.to(tl.int64) * b_batch_stride,
             b_low if TMA or b_low is None else b_low + batch.to(tl.int64) * b_batch_stride,
-            a_stride, b_stride, batch, row, column, M, N, K, k_start, k_steps,
-            A_K_MAJOR, B_K_MAJOR, PRECISION, ACCUMULATOR, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
+            a_stride, b_stride, batch, row, column, M, N, K, k_start, steps,
+            A_K_MAJOR, B_K_MAJOR, PRECISION, ACCUMULATOR, BLOCK_M, BLOCK_N, BLOCK_K, TMA, gap_start, gap,
         )  # fmt: skip
         _write(
             total, out_map, member(out, table, batch, ALIGNED),
@@ -251,6 +273,7 @@ def launch_product(
     gain: Tensor | None = None,
     streams: Tensor | None = None,
     key: int = 0,
+    band: IdentityBand | None = None,
 ) -> None:
     """Write the n products of a [n, M, K] and b [n, N, K] to `outs`; n = 1 may be left out.
 
@@ -260,6 +283,8 @@ def launch_product(
     out, count = outs[0], len(outs)
     M, N = out.shape[-2:]
     assert not tiles.tma_out or (count == 1 and (source is None or source is out))
+    assert band is None or tiles.splits == 1
+    band_dim, band_start, band_width = band or (None, 0, 0)
     table, aligned = None, True
     if count > 1:
         offsets = stacks.distances(outs) + (stacks.distances(extra.matrices) if extra else [])
@@ -273,7 +298,8 @@ def launch_product(
         *loop_arguments(a, b, tiles), _out_descriptor(out, tiles), out, source, *terms,
         table, gain, streams, key,
         count, M, N, a.data.shape[-1], a.stride, a.batch_stride, b.stride, b.batch_stride,
-        *out.stride()[-2:], alpha, keep, a.k_major, b.k_major, precision, sums,
+        *out.stride()[-2:], alpha, keep, band_start, band_width, band_dim,
+        a.k_major, b.k_major, precision, sums,
         tiles.rows, tiles.columns, tiles.depth, tiles.tma, tiles.group, tiles.slices, tiles.splits,
         tiles.resident > 0, aligned, tiles.prefetch, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

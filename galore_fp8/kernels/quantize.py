@@ -12,6 +12,7 @@ from galore_fp8.kernels.forms import (
     Form,
     Forms,
     block_scale,
+    inf_to_nan,
     load_raw,
     store_columns,
     store_rows,
@@ -131,9 +132,7 @@ def _load(inputs, row, block, column):
 
 @triton.jit
 def _quantize_strip(values):
-    """E4M3 has no Inf, and the cast would saturate it. As a NaN it survives, and stays out of `max`."""
-    values = values.to(tl.float32)
-    return (tl.fma(values, 0.0, values),)
+    return (inf_to_nan(values.to(tl.float32)),)
 
 
 @triton.jit(do_not_specialize=["row_blocks"])

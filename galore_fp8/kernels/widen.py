@@ -8,7 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.forms import Form, Forms, load_tile, store_columns, tile_columns, tile_rows
+from galore_fp8.kernels.forms import (
+    Form,
+    Forms,
+    inf_to_nan,
+    load_tile,
+    store_columns,
+    tile_columns,
+    tile_rows,
+)
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.quantize import COLUMNS_TILE
 from galore_fp8.kernels.quantized import BLOCK, Quantized, dequantize
@@ -54,8 +62,7 @@ def widen_kernel(
     if place < rank_blocks:
         column = tile_columns(matrix * rank_blocks + place)
         tile = load_tile(projected, projected_stride, row, column, height, None)
-        # The cast would saturate an Inf. As a NaN it survives.
-        store_columns(tl.fma(tile, 0.0, tile), columns, 0, row_block, block, False)
+        store_columns(inf_to_nan(tile), columns, 0, row_block, block, False)
     else:
         start = tl.load(starts[0])
         for i in tl.static_range(1, len(starts)):

@@ -56,12 +56,20 @@ class Layout:
     @property
     def stripe_in_blocks(self) -> bool:
         """There is a stripe, and at every step it and the basis are whole FP8 blocks."""
-        length = self.rows if self.side == "left" else self.columns
-        return self.stripe_width > 0 and math.gcd(self.rank, self.stripe_width, length) % BLOCK == 0
+        return self.stripe_width > 0 and math.gcd(self.rank, self.stripe_width, self._length) % BLOCK == 0
+
+    def stripe_start(self, steps_done: int) -> int:
+        """Each step's stripe begins where the last one's ended."""
+        return steps_done * self.stripe_width % self._length
 
     def chunk_length(self, elements: int) -> int:
         """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
         return max(1, elements // (max(self.rows, self.columns) * min(self.grad_shape)))
+
+    @property
+    def _length(self) -> int:
+        """Of the side that is projected, where only one is."""
+        return self.rows if self.side == "left" else self.columns
 
     def _projected_to(self, width: int) -> tuple[int, int]:
         return self.rows if self.side == "right" else width, self.columns if self.side == "left" else width

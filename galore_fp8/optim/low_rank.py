@@ -163,8 +163,8 @@ class LowRankBucket(Bucket[Matrix]):
 
     def _select_columns(self, span: slice, steps_done: int) -> None:
         if self.layout.stripe_width:
-            selectors = stripe.basis_rows(self.projectors)[span, self.layout.rank :]
-            start = stripe.select_columns(selectors, steps_done)
+            start = self.layout.stripe_start(steps_done)
+            stripe.select_columns(stripe.basis_rows(self.projectors)[span, self.layout.rank :], start)
             if self._stripe_starts is not None:
                 self._stripe_starts[span].fill_(start)
 

@@ -22,33 +22,31 @@ def basis_rows(projectors: Bases) -> Tensor:
     return projectors.right
 
 
-def select_columns(selector: Tensor, steps_done: int) -> int:
-    """Make `selector` [..., w, d] pick the w columns after the last step's, wrapping. Returns the first."""
+def select_columns(selector: Tensor, start: int) -> None:
+    """Make `selector` [..., w, d] pick w columns from `start` on, wrapping around."""
     width, columns = selector.shape[-2:]
-    start = steps_done * width % columns
     selector.zero_().diagonal(start, -2, -1).fill_(1)
     if start + width > columns:
         selector.diagonal(start - columns, -2, -1).fill_(1)
-    return start
 
 
 def normalize_residual(
     grad: Tensor,
     projectors: Bases,
     rank: int,
-    steps_done: int,
+    start: int,
     size: float,
     join_norms: Callable[[Tensor], Tensor] | None = None,
 ) -> None:
     """Turn the stripe of `grad` [n, m, r + w] into what the basis [n, r + w, d] misses there, in place.
 
-    It is normalised by columns and then by rows, to entries of RMS `size`, so clipping does not touch it.
-    If the m rows are a shard, `join_norms` turns their norms into those of whole columns.
+    The stripe begins at column `start`. It is normalised by columns and then by rows, to entries of RMS
+    `size`, so clipping does not touch it. If the m rows are a shard, `join_norms` turns their norms into
+    those of whole columns.
     """
     basis, on_left = basis_rows(projectors), projectors.left is not None
     width, columns = basis.shape[1] - rank, basis.shape[2]
     low_rank, residual = (grad.mT if on_left else grad).split([rank, width], dim=2)
-    start = steps_done * width % columns
     before_wrap = min(width, columns - start)
     residual[..., :before_wrap].baddbmm_(low_rank, basis[:, :rank, start : start + before_wrap], alpha=-1)
     if before_wrap < width:

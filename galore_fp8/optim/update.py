@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from galore_fp8.kernels.low_rank_update import low_rank_update
+from galore_fp8.kernels.product import IdentityBand
 from galore_fp8.kernels.residual import residual_terms
 from galore_fp8.optim import stripe
 from galore_fp8.optim.bases import Bases
@@ -20,7 +21,7 @@ def update_weights(
     # The residual is normalised already, so the rule's factor must not reach it.
     residual_size = group["residual_scale"] / factor
     join_norms = None if step.shard is None else step.shard.norm
-    residual = None
+    residual = band = None
     if layout.whole_residual:
         assert layout.side != "both"
         full_grads = [grad for matrix in matrices if (grad := matrix.full_grad) is not None]
@@ -34,7 +35,9 @@ def update_weights(
             join_norms=join_norms,
         )
     if layout.stripe_width:
-        stripe.normalize_residual(grads, projectors, layout.rank, step.count - 1, residual_size, join_norms)
+        start = layout.stripe_start(step.count - 1)
+        stripe.normalize_residual(grads, projectors, layout.rank, start, residual_size, join_norms)
+        band = IdentityBand(0 if layout.side == "left" else 1, start, layout.stripe_width)
     rows, columns = layout.moment_shape
     _direction(matrices, grads[:, :rows, :columns], rule, step)
     low_rank_update(
@@ -46,6 +49,7 @@ def update_weights(
         seeds=step.seeds,
         allow_tf32=group["allow_tf32"],
         residual=residual,
+        band=band,
     )
 
 

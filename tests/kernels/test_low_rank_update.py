@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from galore_fp8.kernels.low_rank_update import low_rank_update
+from galore_fp8.kernels.product import IdentityBand
 from galore_fp8.kernels.residual import residual_terms
 from galore_fp8.kernels.rounding import Seeds, round_reference
 from tests.support.accuracy import randn, relative_error
@@ -69,6 +70,41 @@ def test_residual_is_normalised_and_applied(device, side):
     low_rank_update(weights, left, right, step_size=0.5, residual=residual)
     assert relative_error(torch.stack(grads), missed) < 2e-6
     assert relative_error(torch.stack(weights), -0.5 * (product + 3 * normalised)) < 2e-6
+
+
+def banded(count, shape, rank, band, device, dtype):
+    weights, left, right = problem(count, *shape, rank + band.width, device, dtype, dtype)
+    lines = shape[band.dim]
+    identity = torch.eye(lines, device=device).roll(-band.start, 0)[: band.width]
+    (left.mT, right)[band.dim][:, rank:] = identity
+    return weights, left, right
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(("start", "width"), [(0, 128), (256, 256), (64, 128), (128, 96)])
+def test_a_band_of_the_identity_changes_nothing(device, dtype, dim, start, width):
+    band = IdentityBand(dim, start, width)
+    weights, left, right = banded(2, (80, 384) if dim else (384, 80), 128, band, device, dtype)
+    expected = torch.stack(weights).double() - 0.5 * left.double() @ right.double()
+    multiplied = [weight.clone() for weight in weights]
+    low_rank_update(multiplied, left, right, step_size=0.5)
+    low_rank_update(weights, left, right, step_size=0.5, band=band)
+    assert torch.equal(torch.stack(weights), torch.stack(multiplied))
+    assert relative_error(torch.stack(weights), expected) < (2e-6 if dtype == torch.float32 else 2**-8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("shape", "dim"), [((11008, 4096), 1), ((4096, 11008), 0)])
+def test_a_band_at_the_sizes_of_a_model_is_skipped(count, shape, dim):
+    band = IdentityBand(dim, 3584, 1024)
+    weights, left, right = banded(count, shape, 1024, band, "cuda", torch.bfloat16)
+    multiplied = [weight.clone() for weight in weights]
+    low_rank_update(multiplied, left, right, step_size=0.03)
+    (left.mT, right)[dim][:, 1024:, 512:3584] = torch.nan  # Zeros of the band, which no tile reads.
+    low_rank_update(weights, left, right, step_size=0.03, band=band)
+    assert torch.equal(torch.stack(weights), torch.stack(multiplied))
 
 
 def test_mistakes_are_named():

@@ -11,6 +11,7 @@ from galore_fp8.kernels.low_rank_update import low_rank_update
 from galore_fp8.kernels.matmul import matmul
 from galore_fp8.kernels.moments import Moments
 from galore_fp8.kernels.nesterov import unit_nesterov
+from galore_fp8.kernels.product import IdentityBand
 from galore_fp8.kernels.recode import load_moments, store_moments
 from galore_fp8.kernels.rescale import line_norms, rescale
 from galore_fp8.kernels.residual import residual_terms
@@ -38,10 +39,10 @@ def recode():
     store_moments(moments, *load_moments(moments), GUARDED["gain"])
 
 
-def update(N=2048, rank=512, residual=False):
+def update(N=2048, rank=512, residual=False, band=None):
     weights, left, right = list(empty(2, 2048, N)), empty(2, 2048, rank), empty(2, rank, N)
     terms = residual_terms(weights, left, right, side="right", boost=1) if residual else None
-    low_rank_update(weights, left, right, step_size=0.1, residual=terms, **GUARDED)
+    low_rank_update(weights, left, right, step_size=0.1, residual=terms, band=band, **GUARDED)
 
 
 def step(M, N, rank, dtype, **options):
@@ -58,6 +59,7 @@ EVERYWHERE = {
     "adam": adam,
     "recode": recode,
     "update": update,
+    "update with a band": functools.partial(update, band=IdentityBand(1, 128, 256)),
     "fp32 step": functools.partial(step, 4096, 512, 512, FP32),
     "e4m3 × bf16": functools.partial(product, 64, BF16, torch.float8_e4m3fn),
     "fast fp8": functools.partial(product, 2048, torch.float8_e4m3fn, torch.float8_e5m2, fast_accum=True),

@@ -22,7 +22,7 @@ def orthogonalized(momentum):
 
 def expected_updates(grads, bases, *, rule="adam", residual=False, residual_share=1.0, carry_moments=False):
     rows, columns = grads[0].shape
-    mean = square = torch.zeros(rows, RANK, dtype=torch.float64)
+    mean = square = torch.zeros(rows, len(bases[0]), dtype=torch.float64)
     for done, (grad, basis) in enumerate(zip(grads, bases, strict=True)):
         low = grad @ basis.T
         if carry_moments and done and done % GAP == 0:
@@ -59,11 +59,20 @@ def expected_updates(grads, bases, *, rule="adam", residual=False, residual_shar
     ids=str,
 )
 def test_updates_follow_the_formulas(device, side, options):
+    check_updates(device, side, (24, 16), RANK, options)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_so_does_a_stripe_of_whole_blocks(device, side):
+    check_updates(device, side, (400, 384), 128, QUALITY | {"residual_share": 0.666})
+
+
+def check_updates(device, side, shape, rank, options):
     as_right = (lambda x: x) if side == "right" else (lambda x: x.T.contiguous())
-    weights = [nn.Parameter(as_right(torch.zeros(24, 16, device=device))) for _ in range(2)]
-    group = {"params": weights, "rank": RANK, "update_proj_gap": GAP, "scale": 0.5}
+    weights = [nn.Parameter(as_right(torch.zeros(shape, device=device))) for _ in range(2)]
+    group = {"params": weights, "rank": rank, "update_proj_gap": GAP, "scale": 0.5}
     optimizer = GaLoreAdamW([group], lr=0.1, residual_scale=0.3, orthogonal_rms=0.2, **options)
-    grads, bases = [randn(24, 16, seed=step) for step in range(5)], []
+    grads, bases = [randn(*shape, seed=step) for step in range(5)], []
     for grad in grads:
         weights[0].grad = as_right(grad.flip(0).to(device) * 3)
         weights[1].grad = as_right(grad.to(device, copy=True))

@@ -73,6 +73,7 @@ _OTHER_CHECKS = [
     Check("nesterov momentum", "optimizer", optimizer.nesterov, True),
     Check("row and column norms", "optimizer", optimizer.stripe_norms, True),
     Check("low-rank update", "optimizer", optimizer.update, True),
+    Check("low-rank update, striped", "optimizer", optimizer.update_with_stripe, True),
     Check("residual update", "optimizer", optimizer.residual),
     Check("galore step, hybrid", "optimizer", partial(optimizer.galore_step, kernel="hybrid")),
     Check("galore step, fused", "optimizer", partial(optimizer.galore_step, kernel="fused")),

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from galore_fp8.kernels import galore_adam_step
 from galore_fp8.kernels.adam import adam_direction, adamw_update
+from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.low_rank_update import low_rank_update
 from galore_fp8.kernels.moments import Moments
 from galore_fp8.kernels.nesterov import unit_nesterov
 from galore_fp8.kernels.operands import fp32_product
+from galore_fp8.kernels.product import IdentityBand
+from galore_fp8.kernels.quantized import BLOCK
 from galore_fp8.kernels.recode import load_moments, store_moments
 from galore_fp8.kernels.rescale import line_norms, rescale
 from galore_fp8.kernels.residual import residual_terms
@@ -84,6 +87,17 @@ def update(s: Setting) -> Trial:
     call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0)
     call()
     return Trial((*weight.shape, s.rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
+
+
+def update_with_stripe(s: Setting) -> Trial:
+    """In whole blocks, where the kernel skips the identity's zeros. The stripe is the last block."""
+    rank, width = round_up(s.rank, BLOCK), round_up(s.width, BLOCK)
+    left, right = s.normal(1, s.inner, rank + BLOCK), s.normal(1, rank + BLOCK, width)
+    right[0, rank:].zero_().diagonal(width - BLOCK).fill_(1)
+    weight, band = torch.zeros(s.inner, width, device=s.device), IdentityBand(1, width - BLOCK, BLOCK)
+    call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0, band=band)
+    call()
+    return Trial((*weight.shape, rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
 
 
 def residual(s: Setting) -> Trial:
