@@ -1,8 +1,10 @@
-# The projected presets with more steps, in about equal time, to set against AdamW's loss after 1,300. Each
+# The projected presets in about equal time, which is enough to reach AdamW's loss after 1,300 steps. Each
 # run has a whole schedule of its own. Give the text as data.path.
 grid:
   experiment: quality_60m
+  seed: [0, 1, 2]
 variants:
-  quality_fp8: {optim: galore_quality, train.steps: 1450}
-  orthogonal_fp8: {optim: galore_orthogonal, train.steps: 1560}
-  projected_fp8: {optim: galore_projected, train.steps: 1620}
+  adamw_bf16: {optim: adamw, precision: bf16}
+  quality_fp8: {optim: galore_quality, train.steps: 1470}
+  orthogonal_fp8: {optim: galore_orthogonal, train.steps: 1570}
+  projected_fp8: {optim: galore_projected, train.steps: 1630}

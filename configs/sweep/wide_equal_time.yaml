@@ -1,13 +1,13 @@
-# As `longer`, for the model of `wide`: each preset gets the time in which galore_quality reaches AdamW's loss
-# there. Give the text as data.path.
+# As `longer`, for the model and the rates of `wide`. Give the text as data.path.
 grid:
   experiment: quality_60m
   model.hidden_size: 1024
   model.intermediate_size: 2816
   model.num_attention_heads: 16
   optim.rank: 256
-  optim.scale: 0.03125
+  seed: [0, 1, 2]
 variants:
-  quality_fp8: {optim: galore_quality, train.steps: 1200}
-  orthogonal_fp8: {optim: galore_orthogonal, train.steps: 1350}
-  projected_fp8: {optim: galore_projected, train.steps: 1390}
+  adamw_bf16: {optim: adamw, precision: bf16, optim.scale: 0.01}
+  quality_fp8: {optim: galore_quality, optim.scale: 0.03125, train.steps: 1250}
+  orthogonal_fp8: {optim: galore_orthogonal, optim.scale: 0.03125, train.steps: 1400}
+  projected_fp8: {optim: galore_projected, optim.scale: 0.03125, train.steps: 1430}
