@@ -1,3 +1,3 @@
 # The default. docs/ablations.md compares the presets by their time to a tuned AdamW's loss.
 defaults:
-  - galore_quality
+  - galore_orthogonal

@@ -125,7 +125,7 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Size = 200
+    steps: Size = 300
     seq_len: Size = 128
     micro_batch_size: Size = 8
     grad_accum: Size | None = None

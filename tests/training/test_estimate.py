@@ -19,6 +19,7 @@ CASES = [
     "optim=galore_projected",
     "optim=galore_projected model.dtype=bf16 train.grad_accum=2",
     "optim=galore_projected precision=bf16 model.num_key_value_heads=4 model.tie_word_embeddings=true",
+    "optim=galore",
     "optim=galore_quality model.dtype=bf16",
     "optim=galore_full",
     "optim=adamw precision=bf16",
@@ -53,7 +54,7 @@ def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
 @pytest.mark.parametrize("graph", ["false", "true"])
 def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
     overrides = f"{BASE} train.seq_len=256 train.micro_batch_size=256 train.cuda_graph={graph}".split()
-    overrides.append("train.eval_sequences=0")
+    overrides += ["optim=galore_quality", "train.eval_sequences=0"]
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()

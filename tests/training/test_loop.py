@@ -193,7 +193,7 @@ def test_running_out_of_memory_names_the_keys_not_yet_in_use(tmp_path, monkeypat
         train(small_config(tmp_path, "optim.moments=8bit"))
     assert "optim.moments" not in str(caught.value) and "galore_projected" not in str(caught.value)
     with pytest.raises(TrainingError, match="optim=galore_projected"):
-        train(small_config(tmp_path, "optim=galore"))
+        train(small_config(tmp_path, "optim=galore_quality"))
 
 
 @pytest.mark.parametrize("gradient", ["projected", "full"])

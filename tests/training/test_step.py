@@ -71,7 +71,7 @@ def test_the_losses_across_refreshes_do_not_depend_on(change, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "preset", ["galore_projected", "galore_quality", "galore_full", "galore_paper", "adamw"]
+    "preset", ["galore", "galore_projected", "galore_quality", "galore_full", "galore_paper", "adamw"]
 )
 def test_each_preset_learns_in_fp8_with_lean_storage(preset, tmp_path):
     lean = ("precision=fp8", "model.dtype=bf16", "optim.moments=8bit", "data.mask_documents=true")

@@ -28,6 +28,7 @@ STOCHASTIC = {
 }  # fmt: skip
 EXACT = {
     (0, "fp8"): STOCHASTIC | {"precision": "fp8"},
+    (0, "orthogonal"): STOCHASTIC | {"optim.rule": "orthogonal"},
     (0, "stripes"): {"optim.rule": "orthogonal", "optim.residual": True, "model.tie_word_embeddings": True},
     (0, "residual"): STOCHASTIC | {"optim.gradient": "full", "optim.residual": True},
     (2, "ddp"): STOCHASTIC | DDP,
