@@ -1,5 +1,5 @@
-# The projected presets in about equal time, which is enough to reach AdamW's loss after 1,300 steps. Each
-# run has a whole schedule of its own. Give the text as data.path.
+# The projected presets against AdamW's loss after 1,300 steps. Their steps take equal time on an H100, and
+# each run has a whole schedule of its own. Give the text as data.path.
 grid:
   experiment: quality_60m
   seed: [0, 1, 2]

@@ -32,12 +32,12 @@ class Job:
 
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
 CONTENDERS = {
-    "projected": Contender("FP8, projected", "optim=galore_projected"),
-    "orthogonal": Contender("FP8, projected, orthogonal", "optim=galore_orthogonal"),
-    "quality": Contender("FP8, projected for quality", "optim=galore_quality"),
-    "residual": Contender("FP8, full with residual", "optim=galore_full"),
-    "full": Contender("FP8, full", "optim=galore_projected optim.gradient=full"),
-    "bf16": Contender("BF16, projected", "optim=galore_projected precision=bf16"),
+    "projected": Contender("galore_projected", "optim=galore_projected"),
+    "orthogonal": Contender("galore_orthogonal (default)", "optim=galore_orthogonal"),
+    "quality": Contender("galore_quality", "optim=galore_quality"),
+    "residual": Contender("galore_full", "optim=galore_full"),
+    "full": Contender("full gradients, no residual", "optim=galore_projected optim.gradient=full"),
+    "bf16": Contender("galore_projected in BF16", "optim=galore_projected precision=bf16"),
     "galore_torch": Contender("galore-torch", "optim=galore_paper", ours=False),
     "liger": Contender("Liger, AdamW", "optim=adamw", ours=False),
     "compiled": Contender("compiled BF16, AdamW", "optim=adamw", ours=False),
