@@ -82,7 +82,7 @@ def test_the_residual_works_with_either_gradient(gradient, share):
         ("model.num_attention_heads=5", "model.num_attention_heads=5 does not divide"),
         ("model.num_key_value_heads=3", "model.num_key_value_heads=3 does not divide"),
         ("optim.refresh=svd", "needs optim.gradient=full"),
-        ("optim.proj_type=full", "needs optim.residual=false"),
+        ("optim=galore_quality optim.proj_type=full", "needs optim.residual=false"),
         ("precision=fp32 model.dtype=bf16", "needs model.dtype=fp32"),
         ("experiment=quality_60m", "give it as data.path=VALUE"),
         ("optim.lr=1,2", "add -m"),
