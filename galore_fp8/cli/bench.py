@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 FORMAT_VERSION = 1
-# Each is a module of galore_fp8.bench with `run(device, quick=) -> rows`, and maybe `plot(rows, folder)`.
+# Each is a module of tools.bench with `run(device, quick=) -> rows`, and maybe `plot(rows, folder)`.
 # A row has "case", "seconds" by contender, and the names of "ours" and its "peer". It may name its "table"
 # and its work in "flops" or "bytes". Any other number or text in it becomes a column.
 BENCHMARKS = {
@@ -90,7 +90,7 @@ def _run(name: str, folder: Path, quick: bool) -> None:
     from galore_fp8.training.device import device_name
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    module, start = import_module(f"galore_fp8.bench.{name}"), time.perf_counter()
+    module, start = import_module(f"galore_fp8.tools.bench.{name}"), time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         rows = module.run(device, quick=quick)

@@ -5,10 +5,10 @@ import datetime
 import os
 from pathlib import Path
 
-from galore_fp8.bench.training import results
-from galore_fp8.bench.training.plan import CONTENDERS, CPU_DEFAULT, GPU_DEFAULT, WORKLOADS, Job
-from galore_fp8.bench.training.processes import run_jobs
 from galore_fp8.cli.config import load_config
+from galore_fp8.tools.bench.training import results
+from galore_fp8.tools.bench.training.plan import CONTENDERS, CPU_DEFAULT, GPU_DEFAULT, WORKLOADS, Job
+from galore_fp8.tools.bench.training.processes import run_jobs
 
 DESCRIPTION = f"""\
 Time whole training steps, ours beside other libraries', each in its own process.
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     for workload, group in results.by_workload(rows).items():
         print(f"\n{results.table(workload, group)}", flush=True)
 
-    from galore_fp8.bench.training.plot import plot  # matplotlib takes a second to load
+    from galore_fp8.tools.bench.training.plot import plot  # matplotlib takes a second to load
 
     plot(rows, folder)
     print(f"\nMemory is the peak in GiB. Figures and plot: {folder}")

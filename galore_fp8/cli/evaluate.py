@@ -34,8 +34,8 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     given = {"train.eval_sequences": 0} | dict(map(_setting, arguments.settings))
 
+    from galore_fp8.tools.evaluate import evaluate_pretrained, evaluate_run
     from galore_fp8.training.folder import RECORD, read_run  # Only now, since torch takes seconds to load.
-    from galore_fp8.training.perplexity import evaluate_pretrained, evaluate_run
 
     folder, own_data = Path(arguments.model).expanduser(), given.get("data.path") is None
     if (folder / RECORD).exists():

@@ -13,7 +13,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--fp8", action="store_true", help="store the layers' matrices in 128×128 FP8 blocks")
     arguments = parser.parse_args(argv)
 
-    from galore_fp8.training.export import export  # Only now, since torch takes seconds to load.
+    from galore_fp8.tools.export import export  # Only now, since torch takes seconds to load.
 
     step = export(arguments.run_dir.expanduser(), arguments.out_dir.expanduser(), fp8=arguments.fp8)
     print(f"wrote the weights of step {step} to {arguments.out_dir}")

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from galore_fp8 import __version__
-from galore_fp8.training.errors import TrainingError
+from galore_fp8.errors import TrainingError
 
 # Each module has `main(argv) -> exit status`.
 COMMANDS = {

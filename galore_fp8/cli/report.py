@@ -18,8 +18,8 @@ def main(argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    from galore_fp8.sweep import plots, tables  # Only now, since they take seconds to load.
-    from galore_fp8.sweep.summary import summarize
+    from galore_fp8.tools.sweep import plots, tables  # Only now: they take seconds to load.
+    from galore_fp8.tools.sweep.summary import summarize
 
     summary = summarize(arguments.folder.expanduser(), arguments.target)
     out = (arguments.out or arguments.folder).expanduser()

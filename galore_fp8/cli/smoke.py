@@ -11,8 +11,8 @@ from galore_fp8.training.config import Config
 if TYPE_CHECKING:
     import torch
 
-    from galore_fp8.nn import LlamaConfig
-    from galore_fp8.training.smoke import Check, Outcome
+    from galore_fp8.models import LlamaConfig
+    from galore_fp8.smoke import Check, Outcome
 
 # Stands in for the tokenizer's size, which only reading the data would tell.
 USUAL_VOCABULARY = 32_000
@@ -34,9 +34,9 @@ def _smoke(config: Config) -> int:
     # torch takes seconds to import, which --help and a misspelt key should not wait for.
     import torch
 
+    from galore_fp8.smoke import checks, run_check
+    from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
     from galore_fp8.training.device import device_name, usable_precision
-    from galore_fp8.training.smoke import checks, run_check
-    from galore_fp8.training.smoke.helpers import compile_ahead, helpers_that_fit
 
     device = (
         torch.device("cuda", torch.cuda.current_device())
@@ -59,8 +59,8 @@ def _smoke(config: Config) -> int:
 
 
 def _row(check: "Check", outcome: "Outcome", device: "torch.device") -> list[str]:
-    from galore_fp8.bench.timing import compare
     from galore_fp8.kernels.dispatch import describe_paths
+    from galore_fp8.tools.bench.timing import compare
 
     sizes = error = allowed = time = "-"
     if trial := outcome.trial:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from galore_fp8.cli import report
 from galore_fp8.cli.config import CONFIG_DIR, load_config
-from galore_fp8.sweep.grid import Trial, read_trials
-from galore_fp8.sweep.pool import Pool, visible_gpus
+from galore_fp8.tools.sweep.grid import Trial, read_trials
+from galore_fp8.tools.sweep.pool import Pool, visible_gpus
 from galore_fp8.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
             pool.prepare(len(trials))
             configs = _compose(trials, arguments.config_dir)
 
-            from galore_fp8.sweep.launch import run_sweep  # It loads torch, beside the pool's processes.
+            from galore_fp8.tools.sweep.launch import run_sweep  # Loads torch, as the pool starts.
 
             failed = run_sweep(configs, folder, pool, arguments.at_once)
     except KeyboardInterrupt:

@@ -1,15 +1,11 @@
-"""FP8 layers, the conversion of models to them, and our own Llama."""
+"""FP8 layers, and the conversion of models to them."""
 
 from galore_fp8.nn.linear import FP8Linear, GroupedFP8Linear, convert_to_fp8, fp8_linear
-from galore_fp8.nn.llama import Llama
-from galore_fp8.nn.llama_config import LlamaConfig
 from galore_fp8.nn.mode import fp8_mode
 
 __all__ = [
     "FP8Linear",
     "GroupedFP8Linear",
-    "Llama",
-    "LlamaConfig",
     "convert_to_fp8",
     "fp8_linear",
     "fp8_mode",

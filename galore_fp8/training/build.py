@@ -1,35 +1,31 @@
 """From a `Config` to the objects that train: data, model, optimizer."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import shutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from galore_fp8.data import Corpus, Loader, document_ids, load_corpus
+from galore_fp8.data import Corpus, Loader, document_ids
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.kernels.language import round_up
-from galore_fp8.nn import Llama, LlamaConfig, convert_to_fp8
+from galore_fp8.models import Llama, LlamaConfig
+from galore_fp8.nn import convert_to_fp8
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
 from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
+from galore_fp8.training.corpus import load_on_all, open_once
 from galore_fp8.training.device import configure_torch, device_name, limit_memory, usable_precision
 from galore_fp8.training.parallel import Parallel, World, join_world, make_parallel
-from galore_fp8.training.pretrained import GENERATION_FILE, open_pretrained
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # Rows of logits must be 16-byte aligned for the head's GEMMs to use the tensor cores well.
 _VOCAB_MULTIPLE = 8
-# Each job of a multirun, and each rank, opens a pretrained model once.
-_open_pretrained = functools.lru_cache(maxsize=1)(open_pretrained)
 
 
 @dataclass(eq=False)
@@ -74,7 +70,7 @@ def start_world(config: Config) -> World:
 def build(config: Config, world: World | None = None, corpus: Corpus | None = None) -> Run:
     """A run at step 0. It touches no file of `run_dir`."""
     world = world or start_world(config)
-    corpus = corpus or load_data(config)
+    corpus = corpus or load_on_all(config, world)
     sizes = model_config(config, corpus.vocab_size)
     loader = corpus.train_loader(config.train.sequences(world.size), config.seed)
     precision = usable_precision(config.precision, world.device)
@@ -104,29 +100,10 @@ def build(config: Config, world: World | None = None, corpus: Corpus | None = No
     return Run(config, precision, world, parallel, corpus, loader, sizes, model, owned, optimizer)
 
 
-def load_data(config: Config) -> Corpus:
-    options = dataclasses.asdict(config.data)
-    del options["mask_documents"]
-    if config.data.tokenizer is None:
-        pretrained = config.model.pretrained
-        options["tokenizer"] = "bytes" if pretrained is None else _open_pretrained(pretrained).folder
-    return load_corpus(seq_len=config.train.seq_len, **options)
-
-
-def save_tokenizer(config: Config, corpus: Corpus, folder: Path) -> None:
-    """A pretrained model's stop tokens and sampling settings go with its own tokenizer."""
-    corpus.save_tokenizer(folder)
-    settings = folder / GENERATION_FILE
-    settings.unlink(missing_ok=True)  # an abandoned attempt's
-    if config.uses_pretrained_tokenizer:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(_open_pretrained(config.model.pretrained).folder / GENERATION_FILE, settings)
-
-
 def model_config(config: Config, vocab_size: int) -> LlamaConfig:
     """The model's sizes, for a tokenizer of `vocab_size` entries."""
     if config.model.pretrained is not None:
-        sizes, source = _open_pretrained(config.model.pretrained).config, "that of model.pretrained"
+        sizes, source = open_once(config.model.pretrained).config, "that of model.pretrained"
     else:
         values = {field.name: getattr(config.model, field.name) for field in dataclasses.fields(LlamaConfig)}
         values["vocab_size"] = values["vocab_size"] or round_up(vocab_size, _VOCAB_MULTIPLE)
@@ -178,7 +155,7 @@ def _initialize(config: Config, model: Llama) -> None:
     if config.model.pretrained is None:
         model.reset_parameters(config.seed)
     else:
-        _open_pretrained(config.model.pretrained).load_into(model)
+        open_once(config.model.pretrained).load_into(model)
 
 
 def _build_optimizer(config: Config, owned: nn.Module, sizes: LlamaConfig) -> GaLoreAdamW:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
+from galore_fp8.errors import TrainingError
 from galore_fp8.kernels.dispatch import supports_fp8
 from galore_fp8.training.config import Config
-from galore_fp8.training.errors import TrainingError
 from galore_fp8.training.parallel import World
 
 logger = logging.getLogger(__name__)

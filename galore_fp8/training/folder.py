@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 import yaml
 
-from galore_fp8.nn import LlamaConfig
+from galore_fp8.models import LlamaConfig
 from galore_fp8.training.config import Config
 
 VERSION = 1

@@ -5,11 +5,13 @@ import logging
 from pathlib import Path
 
 from galore_fp8.data import Loader
-from galore_fp8.training.build import Run, build, describe, load_data, start_world
+from galore_fp8.errors import TrainingError
+from galore_fp8.smoke import preflight
+from galore_fp8.training.build import Run, build, describe, start_world
 from galore_fp8.training.checkpoint import Checkpoints
 from galore_fp8.training.config import Config
+from galore_fp8.training.corpus import load_on_all
 from galore_fp8.training.device import explain_out_of_memory
-from galore_fp8.training.errors import TrainingError
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.folder import CHECKPOINTS, RESULT, choose_folder, claim, write_json
 from galore_fp8.training.guards import Guard, first_non_finite
@@ -23,7 +25,6 @@ from galore_fp8.training.resume import (
     starting_step,
 )
 from galore_fp8.training.signals import StopSignals
-from galore_fp8.training.smoke import preflight
 from galore_fp8.training.step import Stepper
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,7 @@ def train(config: Config) -> Row | None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(explain_out_of_memory(config))
         world.from_main(lambda: stack.enter_context(claim(folder)))
-        with world.main_first():
-            corpus = load_data(config)
+        corpus = load_on_all(config, world)
         record = world.from_main(lambda: plan_run(config, corpus, world.size, folder))
 
         run = build(config, world, corpus)

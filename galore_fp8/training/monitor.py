@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from galore_fp8.nn import LlamaConfig
+from galore_fp8.models import LlamaConfig
 from galore_fp8.training.build import Run
 from galore_fp8.training.device import peak_flops, peak_memory_gib
 from galore_fp8.training.guards import Guard

@@ -10,8 +10,8 @@ import transformers
 from accelerate.state import AcceleratorState
 
 from galore_fp8 import FP8Linear, GaLoreAdamW, galore_param_groups, project_gradients
-from galore_fp8.bench import trainer as benchmark
 from galore_fp8.data import load_corpus
+from galore_fp8.tools.bench import trainer as benchmark
 
 
 @pytest.fixture(autouse=True)

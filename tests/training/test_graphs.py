@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from galore_fp8.bench.training import ours
 from galore_fp8.cli.config import load_config
+from galore_fp8.tools.bench.training import ours
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build
 from galore_fp8.training.step import Stepper, prefers_graph

@@ -4,10 +4,10 @@ import math
 import pytest
 import torch
 
+from galore_fp8.errors import TrainingError
 from galore_fp8.training import loop
 from galore_fp8.training.build import build
 from galore_fp8.training.config import GuardConfig
-from galore_fp8.training.errors import TrainingError
 from galore_fp8.training.guards import Guard
 from galore_fp8.training.metrics import read_metrics
 from galore_fp8.training.step import Stepper

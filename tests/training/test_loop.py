@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from galore_fp8.cli.config import load_config
+from galore_fp8.errors import TrainingError
 from galore_fp8.training import loop
 from galore_fp8.training.checkpoint import find_checkpoint
-from galore_fp8.training.errors import TrainingError
 from galore_fp8.training.folder import claim, read_run
 from galore_fp8.training.loop import train
 from galore_fp8.training.metrics import read_metrics

@@ -13,7 +13,7 @@ from galore_fp8.training.parallel.wire import Wire
 from galore_fp8.training.parallel.world import World
 
 if TYPE_CHECKING:
-    from galore_fp8.nn import Llama
+    from galore_fp8.models import Llama
 
 Initializer = Callable[[Any], None]
 

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard as Placement
 
 from galore_fp8.kernels.language import ceil_div
-from galore_fp8.nn import Llama
+from galore_fp8.models import Llama
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups
 from galore_fp8.optim.options import SIDES
 from galore_fp8.optim.shards import Shard, attach_shard

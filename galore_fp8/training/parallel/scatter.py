@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from galore_fp8.nn import Llama
+from galore_fp8.models import Llama
 from galore_fp8.ops.subspace import Subspace, attach_subspace, subspace_of
 from galore_fp8.optim.projection import route_layer
 from galore_fp8.optim.shards import Shard, shard_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from galore_fp8.kernels import dequantize, quantize
-from galore_fp8.nn import Llama, LlamaConfig
+from galore_fp8.models import Llama, LlamaConfig
 from galore_fp8.training.parallel import World, make_parallel
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks

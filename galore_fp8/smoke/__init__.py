@@ -1,0 +1,117 @@
+"""Check each kernel against plain fp32 arithmetic, on the device at hand and at a model's sizes.
+
+A new card, driver or Triton release can break a kernel without any error, and waste a whole run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from galore_fp8.errors import TrainingError
+from galore_fp8.kernels.dispatch import on_device, supports_fp8
+from galore_fp8.kernels.forms import Form
+from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.models import LlamaConfig
+from galore_fp8.smoke import gemms, layers, optimizer
+from galore_fp8.smoke.trial import GPU_TOKENS, Setting, Trial
+
+__all__ = ["Check", "Outcome", "checks", "preflight", "run_check"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """`family` is a key of `describe_paths`. The trainer runs those that are `essential`.
+
+    It must find room for them beside the model, so one with a large reference has few `preflight_tokens`.
+    """
+
+    kernel: str
+    family: str
+    trial: Callable[[Setting], Trial]
+    essential: bool = False
+    preflight_tokens: int = GPU_TOKENS
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`fault` is None if the kernel is sound, and `trial` and `error` are None if it raised."""
+
+    fault: str | None
+    trial: Trial | None = None
+    error: float | None = None
+
+
+_BOTH = Form.ROWS | Form.COLUMNS
+_weight_quantizer = partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK)
+_FP8_CHECKS = [
+    Check("quantize 1×128", "quantize", partial(gemms.quantizer, wanted=Form.ROWS, block=ROW_BLOCK)),
+    Check(
+        "quantize 1×128 both ways", "quantize", partial(gemms.quantizer, wanted=_BOTH, block=ROW_BLOCK), True
+    ),
+    Check("quantize 128×128", "quantize", _weight_quantizer, True),
+    Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
+    Check("quantize with stripes", "quantize", gemms.widened, True),
+    Check("gemm forward", "gemm", gemms.forward, True),
+    Check("gemm input gradient", "gemm", gemms.input_gradient),
+    Check("gemm weight gradient", "gemm", gemms.weight_gradient, True),
+    Check("gemm, split K", "gemm", gemms.split),
+    Check("grouped gemm, offsets", "gemm", partial(gemms.grouped, contiguous=False)),
+    Check("grouped gemm, contiguous", "gemm", partial(gemms.grouped, contiguous=True)),
+    Check("grouped gemm, masked", "gemm", gemms.masked),
+    Check("grouped weight gradient", "gemm", gemms.grouped_gradient),
+]
+_OTHER_CHECKS = [
+    Check("rms norm", "elementwise", layers.norm, True),
+    Check("swiglu", "elementwise", layers.gated_activation, True, preflight_tokens=512),
+    Check("rope", "elementwise", layers.rope, True, preflight_tokens=512),
+    Check("cross-entropy", "elementwise", layers.cross_entropy, True),
+    Check("adam", "optimizer", optimizer.adam, True),
+    Check("adamw, 8-bit moments", "optimizer", optimizer.adamw_in_8_bits),
+    Check("8-bit moments, recoded", "optimizer", optimizer.recode),
+    Check("nesterov momentum", "optimizer", optimizer.nesterov, True),
+    Check("row and column norms", "optimizer", optimizer.stripe_norms, True),
+    Check("low-rank update", "optimizer", optimizer.update, True),
+    Check("low-rank update, striped", "optimizer", optimizer.update_with_stripe, True),
+    Check("residual update", "optimizer", optimizer.residual),
+    Check("galore step, hybrid", "optimizer", partial(optimizer.galore_step, kernel="hybrid")),
+    Check("galore step, fused", "optimizer", partial(optimizer.galore_step, kernel="fused")),
+    # matmul is the optimizer's product kernel, and takes its path.
+    Check("matmul bf16", "optimizer", partial(gemms.mixed_matmul, dtype=torch.bfloat16)),
+    Check("matmul int8 × bf16", "optimizer", partial(gemms.mixed_matmul, dtype=torch.int8)),
+]
+
+
+def checks(fp8: bool) -> list[Check]:
+    return _FP8_CHECKS + _OTHER_CHECKS if fp8 else _OTHER_CHECKS
+
+
+def run_check(
+    check: Check, model: LlamaConfig, fp8: bool, device: torch.device, most_tokens: int = GPU_TOKENS
+) -> Outcome:
+    try:
+        with on_device(device), torch.enable_grad():
+            trial = check.trial(Setting(model, fp8, device, most_tokens))
+            error = trial.error()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # compiler, driver and launcher each raise their own kind
+        cause = " ".join(str(failure).split())[-300:]
+        return Outcome(f"raised {type(failure).__name__}: {cause}")
+    fault = (
+        None if error <= trial.tolerance else f"is off by {error:.2g}, where {trial.tolerance:.2g} is allowed"
+    )
+    return Outcome(fault, trial, error)
+
+
+def preflight(model_config: LlamaConfig, precision: str, device: torch.device) -> None:
+    """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
+    fp8 = precision == "fp8" and supports_fp8(device)
+    for check in checks(fp8):
+        if not check.essential:
+            continue
+        if fault := run_check(check, model_config, fp8, device, check.preflight_tokens).fault:
+            raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

@@ -1,0 +1,102 @@
+"""Checks of the fused kernels between a layer's GEMMs, against torch's own ops and autograd."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.forms import Form
+from galore_fp8.kernels.language import round_up
+from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.quantized import BLOCK, dequantize
+from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place, rotate
+from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
+from galore_fp8.smoke.trial import BF16_ERROR, Setting, Trial, each_form
+
+LOSS_ROWS = 32
+
+
+def norm(s: Setting) -> Trial:
+    hidden, pending, grad, grad_stream = (s.normal(s.tokens, s.width) for _ in range(4))
+    weight, eps = s.normal(s.width), s.model.rms_norm_eps
+
+    def call() -> tuple:
+        total, inverse_rms, y = add_rms_norm(hidden, pending, weight, eps, s.forms, torch.bfloat16)
+        return y, *rms_norm_backward(grad, grad_stream, total, inverse_rms, weight, s.forms)[1:]
+
+    y, grad_weight, grad_x = call()
+    x, gain = _leaf(hidden + pending), _leaf(weight)
+    exact = F.rms_norm(x, (s.width,), gain, eps)
+    exact_x, exact_gain = torch.autograd.grad(exact, (x, gain), grad.float())
+    results = [*each_form(y, exact), *each_form(grad_x, exact_x + grad_stream), (grad_weight, exact_gain)]
+    return Trial(hidden.shape, call, results, s.forms_error)
+
+
+def gated_activation(s: Setting) -> Trial:
+    width = round_up(s.inner, BLOCK)
+    gate_up, grad = s.normal(s.tokens, 2 * width), s.normal(s.tokens, width)
+
+    def call() -> tuple:
+        inner, kept = swiglu(gate_up, s.forms & ~Form.COLUMNS, s.fp8)
+        return inner, kept, *swiglu_backward(grad, kept, s.forms, s.forms & ~Form.ROWS)
+
+    inner, kept, grad_gate_up, recomputed = call()
+    x = _leaf(dequantize(kept) if s.fp8 else kept)
+    exact = _gated(x)
+    (exact_grad,) = torch.autograd.grad(exact, x, grad.float())
+    results = [(x, gate_up.float()), *each_form(inner, _gated(gate_up.float()))]
+    results += each_form(recomputed, exact) + each_form(grad_gate_up, exact_grad)
+    if s.fp8:  # On Hopper, one form alone comes from another kernel.
+        results += each_form(swiglu_backward(grad, kept, Form.ROWS, Form.NONE)[0], exact_grad)
+    return Trial(grad.shape, call, results, s.forms_error)
+
+
+def rope(s: Setting) -> Trial:
+    heads = s.model.num_attention_heads, s.model.key_value_heads, s.model.key_value_heads
+    widths = [count * s.model.head_size for count in heads]
+    angles = s.normal(s.tokens // 2, s.model.head_size // 2, dtype=torch.float32)
+    rotary = Rotary(angles.cos(), angles.sin())
+    qkv = s.normal(s.tokens, sum(round_up(width, BLOCK) for width in widths))
+    k_start = round_up(widths[0], BLOCK)
+    q, k = qkv[:, : widths[0]], qkv[:, k_start : k_start + widths[1]]
+    grads = [s.normal(s.tokens, width) for width in widths]
+    leaves = [_leaf(q), _leaf(k)]
+    exact = [rotate(leaf, rotary) for leaf in leaves]
+    exact_grads = [
+        *torch.autograd.grad(exact, leaves, [grad.float() for grad in grads[:2]]),
+        grads[2].float(),
+    ]
+    padded = torch.cat([F.pad(grad, (0, -grad.shape[1] % BLOCK)) for grad in exact_grads], 1)
+
+    def call() -> object:
+        rope_in_place(q, k, rotary)
+        return rope_backward(grads, rotary, s.forms)
+
+    rope_in_place(q, k, rotary)
+    results = [(q, exact[0]), (k, exact[1]), *each_form(rope_backward(grads, rotary, s.forms), padded)]
+    if s.fp8:  # On Hopper, one form alone comes from another kernel.
+        results += each_form(rope_backward(grads, rotary, Form.ROWS), padded)
+    return Trial(qkv.shape, call, results, s.forms_error)
+
+
+def cross_entropy(s: Setting) -> Trial:
+    logits, losses = s.normal(LOSS_ROWS, s.model.vocab_size), s.normal(LOSS_ROWS, dtype=torch.float32)
+    logits *= 4  # so that some probabilities are near 1, and count beside the target's −1
+    targets = s.integers([row * s.model.vocab_size // LOSS_ROWS for row in range(LOSS_ROWS)]).long()
+    x = _leaf(logits)
+    exact = F.cross_entropy(x, targets, reduction="none")
+    (exact_grad,) = torch.autograd.grad(exact.sum(), x)
+    call = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
+    call()
+    return Trial(logits.shape, call, [(losses, exact), (logits, exact_grad)], BF16_ERROR)
+
+
+def _gated(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, 1)
+    return F.silu(gate) * up
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.float().contiguous().requires_grad_()

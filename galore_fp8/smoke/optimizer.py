@@ -1,0 +1,141 @@
+"""Checks of the optimizer's kernels. Weights start at zero, where a missing update cannot hide."""
+
+import functools
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from galore_fp8.kernels import galore_adam_step
+from galore_fp8.kernels.adam import adam_direction, adamw_update
+from galore_fp8.kernels.language import round_up
+from galore_fp8.kernels.low_rank_update import low_rank_update
+from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.nesterov import unit_nesterov
+from galore_fp8.kernels.operands import fp32_product
+from galore_fp8.kernels.product import IdentityBand
+from galore_fp8.kernels.quantized import BLOCK
+from galore_fp8.kernels.recode import load_moments, store_moments
+from galore_fp8.kernels.rescale import line_norms, rescale
+from galore_fp8.kernels.residual import residual_terms
+from galore_fp8.smoke.trial import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Setting, Trial
+
+BETAS, EPS = (0.9, 0.999), 1e-8
+FP32 = torch.float32
+
+
+def adam(s: Setting) -> Trial:
+    grad = s.normal(2, s.inner, s.rank, dtype=FP32)
+    (first, second), out = _moments(s, *grad.shape), torch.empty_like(grad)
+    expected = _advanced(grad, first, second)
+    call = functools.partial(adam_direction, grad, Moments(first, second), out, betas=BETAS, eps=EPS)
+    call()
+    return Trial(grad.shape, call, list(zip((first, second, out), expected, strict=True)), FP32_ERROR)
+
+
+def adamw_in_8_bits(s: Setting) -> Trial:
+    grad = s.normal(s.inner, s.width, dtype=FP32)
+    grad += torch.full_like(grad, 0.01).copysign(grad)  # the codes damp what is far below its neighbours
+    param, moments = torch.zeros_like(grad), Moments.zeros(grad.shape, "8bit", s.device)
+    call = functools.partial(
+        adamw_update, [param], [grad], [moments], step_size=1.0, decay=0.0, betas=BETAS, eps=EPS
+    )
+    first, second, direction = _advanced(grad, torch.zeros_like(grad), torch.zeros_like(grad))
+    direction += _advanced(grad, first, second)[2]
+    call()
+    call()  # reads the codes that the first step wrote
+    return Trial(grad.shape, call, [(param, -direction)], E4M3_ERROR)
+
+
+def recode(s: Setting) -> Trial:
+    first, second = _moments(s, s.inner, s.rank)
+    moments = Moments.zeros(first.shape, "8bit", s.device)
+
+    def call() -> tuple[Tensor, Tensor]:
+        store_moments(moments, first, second, torch.ones((), device=s.device))
+        return load_moments(moments)
+
+    return Trial(first.shape, call, list(zip(call(), (first, second), strict=True)), E4M3_ERROR)
+
+
+def nesterov(s: Setting) -> Trial:
+    grad, momentum, gain = _stripe(s), s.normal(2, s.inner, s.rank), torch.full((), 0.5, device=s.device)
+    clipped = grad.float() * gain
+    advanced = momentum.float().lerp(clipped, 1 - BETAS[0])
+    direction = advanced.lerp(clipped, 1 - BETAS[0])
+    call = functools.partial(unit_nesterov, grad, momentum, torch.float16, beta=BETAS[0], gain=gain)
+    results = [(call(), direction / direction.norm(dim=(1, 2), keepdim=True)), (momentum, advanced)]
+    return Trial(grad.shape, call, results, BF16_ERROR)
+
+
+def stripe_norms(s: Setting) -> Trial:
+    stripe = _stripe(s)
+    expected = stripe.float().norm(dim=1), F.normalize(F.normalize(stripe.float(), dim=1), dim=2)
+
+    def call() -> tuple[Tensor, Tensor]:
+        norms = line_norms(stripe, 1)
+        rescale(stripe, stripe, 1 / line_norms(stripe, 2, 1 / norms), 1 / norms)
+        return norms, stripe
+
+    return Trial(stripe.shape, call, list(zip(call(), expected, strict=True)), BF16_ERROR)
+
+
+def update(s: Setting) -> Trial:
+    left, right = s.normal(1, s.inner, s.rank), s.normal(1, s.rank, s.width)
+    weight = torch.zeros(s.inner, s.width, device=s.device)
+    call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0)
+    call()
+    return Trial((*weight.shape, s.rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
+
+
+def update_with_stripe(s: Setting) -> Trial:
+    """In whole blocks, where the kernel skips the identity's zeros. The stripe is the last block."""
+    rank, width = round_up(s.rank, BLOCK), round_up(s.width, BLOCK)
+    left, right = s.normal(1, s.inner, rank + BLOCK), s.normal(1, rank + BLOCK, width)
+    right[0, rank:].zero_().diagonal(width - BLOCK).fill_(1)
+    weight, band = torch.zeros(s.inner, width, device=s.device), IdentityBand(1, width - BLOCK, BLOCK)
+    call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0, band=band)
+    call()
+    return Trial((*weight.shape, rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
+
+
+def residual(s: Setting) -> Trial:
+    left, right = s.normal(1, s.inner, s.rank), s.normal(1, s.rank, s.width) / s.rank**0.5
+    grad = s.normal(s.inner, s.width, dtype=FP32)
+    weight, product = torch.zeros_like(grad), fp32_product(left[0], right[0])
+    normalised = F.normalize(F.normalize(grad - product, dim=0), dim=1) * s.width**0.5
+
+    def call() -> None:
+        terms = residual_terms([grad], left, right, side="right", boost=1.0)
+        low_rank_update([weight], left, right, step_size=1.0, residual=terms)
+
+    call()
+    return Trial((*weight.shape, s.rank), call, [(weight, -product - normalised)], BF16_ERROR)
+
+
+def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Trial:
+    grad, basis = s.normal(s.inner, s.width, dtype=FP32), s.normal(s.rank, s.width, dtype=FP32) / s.width**0.5
+    (first, second), param = _moments(s, s.inner, s.rank), torch.zeros_like(grad)
+    exact_first, exact_second, direction = _advanced(fp32_product(grad, basis.T), first, second)
+    call = functools.partial(
+        galore_adam_step, grad, basis, first, second, param, step_size=1.0, kernel=kernel, side="right"
+    )
+    call()
+    results = [(first, exact_first), (second, exact_second), (param, -fp32_product(direction, basis))]
+    return Trial((*grad.shape, s.rank), call, results, FP32_ERROR)
+
+
+def _stripe(s: Setting) -> Tensor:
+    """Half the columns of a stack, as R and the residual's stripe lie side by side."""
+    return s.normal(2, s.inner, 2 * s.rank)[..., s.rank :]
+
+
+def _moments(s: Setting, *shape: int) -> tuple[Tensor, Tensor]:
+    first = s.normal(*shape, dtype=FP32)
+    return first, first.square() + 0.5
+
+
+def _advanced(grad: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    first, second = first.lerp(grad, 1 - BETAS[0]), second.lerp(grad.square(), 1 - BETAS[1])
+    return first, second, first / (second.sqrt() + EPS)

@@ -1,0 +1,1 @@
+"""What a researcher runs beside training: estimates, evaluation, export, sweeps and benchmarks."""

@@ -1,0 +1,93 @@
+"""The least time that each family of kernels could take: its arithmetic or traffic over a measured ceiling.
+
+Traffic counts each input read once and each output written once, in one layout and without scales.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from galore_fp8.models import LlamaConfig
+from galore_fp8.tools.sizes import Sizes
+from galore_fp8.training.config import Config
+
+_SIDE = 8192
+_CALLS = 200
+
+
+class Ceilings(NamedTuple):
+    """cuBLAS on 8192³, in FP8 with one scale a tensor and fast accumulation; and a copy on the device."""
+
+    fp8_flops: float
+    bf16_flops: float
+    bytes_per_s: float
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    a, b = torch.randn(2, _SIDE, _SIDE, device=device, dtype=torch.bfloat16)
+    copy, one = torch.empty_like(a), torch.ones((), device=device)
+    bf16 = fp8 = 2 * _SIDE**3 / _seconds(lambda: torch.mm(a, b.T, out=copy))
+    if torch.cuda.get_device_capability(device) >= (8, 9):
+        x, y = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T
+        fp8 = (
+            2
+            * _SIDE**3
+            / _seconds(lambda: torch._scaled_mm(x, y, one, one, out_dtype=a.dtype, use_fast_accum=True))
+        )
+    return Ceilings(fp8, bf16, 2 * a.nbytes / _seconds(lambda: copy.copy_(a)))
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    """The mean of enough calls in a row for the card's power limit to bind, as it does in training."""
+    call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / _CALLS
+
+
+def floors(config: Config, model: LlamaConfig, ceilings: Ceilings) -> dict[str, float]:
+    """Seconds of one plain step on one GPU."""
+    sizes, train = Sizes(config, model), config.train
+    tokens, layers = train.sequences(1) * train.seq_len, model.num_hidden_layers
+    forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
+    fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
+    width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
+    ranks = [min(layout.grad_shape) if config.optim.projected else 0 for layout in sizes.layouts]
+
+    # These are for one token in one layer.
+    gemms = 2 * (forwards + 1) * sizes.layer_matrices + 2 * sum(
+        rank * (layout.rows + layout.columns) if rank else layout.rows * layout.columns
+        for rank, layout in zip(ranks, sizes.layouts, strict=True)
+    )
+    attention = (2 * forwards + 5) * queries * train.seq_len  # causal, with the scores formed again
+    traffic = {
+        "norm": 2 * width * (forwards * (2 * stream + 2 + operand) + 3 * stream + 2),
+        "swiglu": inner * (forwards * (4 + operand + 2 * fp8) + 2 + 5 * operand),
+        "rope": forwards * 4 * (queries + keys) + (2 + operand) * (queries + 2 * keys),
+        "quantize": fp8 * (3 * (forwards * queries + sum(ranks)) + (stream + 1) * width),
+    }
+    least = {family: tokens * layers * size / ceilings.bytes_per_s for family, size in traffic.items()}
+    copies = 2 + stream if train.reuse_weights else (forwards + 1) * train.micro_batches(1) * (1 + stream)
+    least["quantize"] += fp8 * layers * sizes.layer_matrices * copies / ceilings.bytes_per_s
+    return least | {
+        "layer GEMMs": tokens * layers * gemms / (ceilings.fp8_flops if fp8 else ceilings.bf16_flops),
+        "attention": tokens * layers * attention / ceilings.bf16_flops,
+        "head GEMMs": tokens * 6 * width * model.vocab_size / ceilings.bf16_flops,
+        "cross-entropy": tokens * 4 * model.vocab_size / ceilings.bytes_per_s,
+        "optimizer": _optimizer_floor(sizes, ceilings),
+    }
+
+
+def _optimizer_floor(sizes: Sizes, ceilings: Ceilings) -> float:
+    """Weights and moments are read and written. Gradients are read for their norm, applied and zeroed."""
+    traffic = 2 * sizes.weights + 2 * sizes.moments + 3 * sizes.gradients + sizes.bases
+    optim, flops = sizes.config.optim, 0
+    if optim.method == "galore":
+        layer = sum(2 * layout.rows * layout.columns * min(layout.grad_shape) for layout in sizes.layouts)
+        flops = (1 if optim.projected else 2) * sizes.model.num_hidden_layers * layer
+    return max(traffic / ceilings.bytes_per_s, flops / ceilings.bf16_flops)

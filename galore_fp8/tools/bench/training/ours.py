@@ -1,0 +1,96 @@
+"""Our trainer's own step, built from the config as `train.py` builds it."""
+
+import time
+from dataclasses import replace
+
+from galore_fp8.tools.bench.training.plan import Job
+from galore_fp8.tools.bench.training.profile import profile_step
+from galore_fp8.tools.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
+from galore_fp8.tools.estimate import estimate
+from galore_fp8.tools.sizes import MATRICES_PER_LAYER
+from galore_fp8.training.build import build
+from galore_fp8.training.config import Config
+from galore_fp8.training.device import GIB
+from galore_fp8.training.graphs import KEPT
+from galore_fp8.training.step import Stepper
+
+# A refresh costs the same however rare it is, so here a cohort is due every third step.
+_STEPS_PER_REFRESH = 3
+# A first layer and a later one launch different kernels.
+_REHEARSED_LAYERS = 2
+
+
+def rehearse(job: Job) -> None:
+    """Compile the kernels, on a model that is as wide but shallow."""
+    config = replace(job.config, model=replace(job.config.model, num_hidden_layers=_REHEARSED_LAYERS))
+    _time_steps(Stepper(build(_hastened(config))), 1, 0.0)
+
+
+def measure(job: Job) -> Row:
+    config = job.config
+    run = build(_hastened(config))
+    stepper = Stepper(run)
+    seconds, untimed = FEWEST_SECONDS if run.world.device.type == "cuda" else 0.0, _untimed_steps(stepper)
+    steps = _time_steps(stepper, job.steps, seconds, untimed)
+    if not all(step["applied"] for step in steps):
+        raise FloatingPointError("a step was not finite")
+    plain, refreshing = ([s["seconds"] for s in steps[1 + untimed :] if s["refreshes"] == k] for k in (0, 1))
+    row = speed(run.tokens_per_step, plain, refreshing, _cohorts(config) / config.optim.update_proj_gap)
+    row |= memory(run.world.device)
+    if stepper.uses_graph:  # torch counts the memory that graphs work in as free.
+        row["allocated_gib"] = row["reserved_gib"]
+    unevaluated = replace(config, train=replace(config.train, eval_sequences=0))
+    row["estimated_gib"] = sum(estimate(unevaluated, run.model_config).values()) / GIB
+    row |= {"loss": steps[-1]["loss"], "first_step_seconds": steps[0]["seconds"], "graph": stepper.uses_graph}
+    if job.profile and plain and run.world.device.type == "cuda":
+        number = len(steps) + 1
+        while run.optimizer.refresh_due:
+            stepper(number)
+            number += 1
+        row["profile"] = profile_step(stepper, number, run.tokens_per_step / row["plain_tokens_per_s"])
+    return row
+
+
+def _cohorts(config: Config) -> int:
+    """How many steps of a gap refresh."""
+    optim = config.optim
+    if optim.method == "adamw":
+        return 0
+    return min(optim.cohorts, MATRICES_PER_LAYER * config.model.num_hidden_layers, optim.update_proj_gap)
+
+
+def _hastened(config: Config) -> Config:
+    gap = min(config.optim.update_proj_gap, max(1, _cohorts(config)) * _STEPS_PER_REFRESH)
+    return replace(config, optim=replace(config.optim, update_proj_gap=gap))
+
+
+def _untimed_steps(stepper: Stepper) -> int:
+    """After the first step, those that capture graphs which a long run goes on using."""
+    config = stepper.run.config
+    if not (stepper.uses_graph and config.optim.projected):
+        return 0
+    # With more cohorts, captures are a lasting cost. They are timed, once there is a step to overlap.
+    return config.optim.update_proj_gap if _cohorts(config) < KEPT else 1
+
+
+def _time_steps(stepper: Stepper, count: int, seconds: float, untimed: int = 0) -> list[dict[str, float]]:
+    """The first step and `untimed` more, then `count` plain ones and a refresh at least, read a step late."""
+    optimizer, has_refreshes = stepper.run.optimizer, _cohorts(stepper.run.config) > 0
+    steps = [stepper(1).read() | {"refreshes": has_refreshes}]
+    stepper.pause_clock()
+    due: list[bool] = []
+    pending, end = None, time.perf_counter() + seconds
+    while (
+        len(due) < untimed + count + has_refreshes
+        or any(due[untimed:]) != has_refreshes
+        or time.perf_counter() < end
+    ):
+        if len(due) == untimed:
+            end = time.perf_counter() + seconds
+        due.append(optimizer.refresh_due)
+        queued = stepper(len(due) + 1)
+        if pending is not None:
+            steps.append(pending.read() | {"refreshes": due[-2]})
+        pending = queued
+    assert pending is not None
+    return [*steps, pending.read() | {"refreshes": due[-1]}]

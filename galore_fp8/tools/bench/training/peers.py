@@ -1,0 +1,155 @@
+"""Other libraries' training steps, each on transformers' Llama with BF16 weights and SDPA."""
+
+import copy
+import dataclasses
+import importlib
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from galore_fp8.tools.bench.galore_peer import import_galore_torch
+from galore_fp8.tools.bench.training.plan import Job
+from galore_fp8.tools.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
+from galore_fp8.training.build import model_config, start_world
+from galore_fp8.training.corpus import load_data
+from galore_fp8.training.device import limit_memory
+from galore_fp8.training.step import Moment
+
+# The second step is the first that has the optimizer's state beside its activations.
+_WARM_UP_STEPS = 2
+_LEARNING_RATE = 1e-4
+
+
+def rehearse(job: Job) -> None:
+    """Compile on a model of one layer. The layers of the real one then find their code ready."""
+    trainer = _Trainer(job, layers=1)
+    trainer.find_gradients()
+
+
+def measure(job: Job) -> Row:
+    trainer = _Trainer(job)
+    trainer.find_gradients()
+    refresh_seconds = trainer.make_optimizer()
+    trainer.update()
+    for _ in range(_WARM_UP_STEPS - 1):
+        trainer.find_gradients()
+        trainer.update()
+
+    moments = [Moment(trainer.device)]
+    end = time.perf_counter() + (FEWEST_SECONDS if trainer.device.type == "cuda" else 0.0)
+    while len(moments) <= job.steps or time.perf_counter() < end:
+        loss = trainer.find_gradients()
+        trainer.update()
+        moments.append(Moment(trainer.device))
+    plain = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(moments)]
+    if not loss.isfinite():
+        raise FloatingPointError("the loss is not finite")
+
+    refreshing = [seconds + refresh_seconds for seconds in plain] if refresh_seconds else []
+    frequency = 1 / job.config.optim.update_proj_gap if refreshing else 0.0
+    row = speed(trainer.batch[..., 1:].numel(), plain, refreshing, frequency)
+    return row | memory(trainer.device) | {"loss": loss.item()}
+
+
+class _Trainer:
+    def __init__(self, job: Job, layers: int | None = None) -> None:
+        self.name, self.config = job.contender, job.config
+        train = job.config.train
+        # The same allocator settings as ours, so that reserved memory compares.
+        self.device = start_world(job.config).device
+        limit_memory(self.device, train.memory_limit_gib)
+        corpus = load_data(job.config)
+        batch = corpus.train_loader(train.sequences(1), job.config.seed).batch(0, 0, 1)
+        self.batch = batch.view(-1, train.micro_batch_size, train.seq_len + 1).to(self.device)
+
+        sizes = dataclasses.asdict(model_config(job.config, corpus.vocab_size))
+        sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+        self.model = _llama(self.name, sizes, self.device)
+        if job.config.model.activation_checkpointing:
+            self.model.gradient_checkpointing_enable()
+        self.loss = _own_loss if self.name in ("galore_torch", "liger") else _compile(self.model)
+
+    def make_optimizer(self) -> float:
+        """Call once there are gradients. Returns the seconds that a refresh adds to a step."""
+        if self.name != "galore_torch":
+            self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), _LEARNING_RATE, fused=True)
+            return 0.0
+        optim = self.config.optim
+        matrices = [weight for weight in self.model.model.layers.parameters() if weight.dim() == 2]
+        options = {
+            "rank": optim.rank_for(self.model.config.hidden_size),
+            "update_proj_gap": sys.maxsize,
+            "scale": optim.scale,
+            "proj_type": "std",
+        }
+        others = [param for param in self.model.parameters() if not any(param is m for m in matrices)]
+        library = import_galore_torch()
+        groups = [{"params": others}, {"params": matrices, **options}]
+        self.optimizer = library.AdamW(groups, _LEARNING_RATE, no_deprecation_warning=True)
+
+        # A whole refresh takes minutes. So weights of one shape share one SVD, whose time counts for each.
+        found = {}
+        for weight in {weight.shape: weight for weight in matrices}.values():
+            library.GaLoreProjector(1).project(weight.grad[:128, :128], 0)  # loads the solver
+            projector, start = library.GaLoreProjector(**options), Moment(self.device)
+            projector.project(weight.grad, 0)
+            found[weight.shape] = projector, Moment(self.device).seconds_since(start)
+        for weight in matrices:
+            self.optimizer.state[weight].update(step=1, projector=copy.deepcopy(found[weight.shape][0]))
+        return sum(found[weight.shape][1] for weight in matrices)
+
+    def find_gradients(self) -> Tensor:
+        for tokens in self.batch:
+            loss = self.loss(self.model, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+            (loss / len(self.batch)).backward()
+        return loss.detach()
+
+    def update(self) -> None:
+        if self.config.train.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.train.clip)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def _llama(name: str, sizes: dict[str, Any], device: torch.device) -> Any:
+    if name == "galore_torch":
+        import_galore_torch()
+    if name == "liger":
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
+    del sizes["rope_scaling"]  # It changes a table of angles, and no time.
+    config = transformers.LlamaConfig(**sizes, use_cache=False)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if name == "torchao":
+        float8 = importlib.import_module("torchao.float8")
+        recipe = float8.Float8LinearConfig.from_recipe_name("tensorwise")
+        widths = (config.hidden_size, config.intermediate_size)
+        recipe = dataclasses.replace(recipe, pad_inner_dim=any(width % 16 for width in widths))
+        float8.convert_to_float8_training(model.model.layers, config=recipe)
+    return model.train()
+
+
+def _own_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+    """The model shifts its labels itself. This is the way into Liger's fused head."""
+    return model(input_ids=inputs, labels=inputs).loss
+
+
+def _compile(model: Any) -> Callable[[Any, Tensor, Tensor], Tensor]:
+    """Layer by layer and then the head with its loss, as torchtitan does."""
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    head = torch.compile(_head_loss, dynamic=False)
+    return lambda model, inputs, targets: head(
+        model.model(input_ids=inputs).last_hidden_state, model.lm_head.weight, targets
+    )
+
+
+def _head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), targets.flatten())

@@ -1,0 +1,92 @@
+"""The loss and perplexity of a run's checkpoint or a pretrained model, on any text."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from galore_fp8.data import Corpus, document_ids, load_held_out
+from galore_fp8.models import Llama, LlamaConfig
+from galore_fp8.models.hf import open_pretrained
+from galore_fp8.nn import convert_to_fp8
+from galore_fp8.ops import reuse_weights
+from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.config import Config
+from galore_fp8.training.corpus import load_data
+from galore_fp8.training.device import usable_precision
+from galore_fp8.training.folder import TOKENIZER, read_run
+
+
+def evaluate_run(run_dir: Path, config: Config, *, own_data: bool) -> dict[str, float]:
+    """The newest checkpoint's loss: on the run's held-out split, or on all of `config.data.path`."""
+    record, checkpoint = read_run(run_dir), find_checkpoint(run_dir)
+    if own_data:
+        if config.uses_pretrained_tokenizer:  # The run has a copy, and the model may have moved.
+            data = dataclasses.replace(config.data, tokenizer=str(run_dir / TOKENIZER))
+            config = dataclasses.replace(config, data=data)
+        corpus = load_data(config)
+        for part, fingerprint in record.identity.items():
+            if corpus.identity[part] != fingerprint:
+                raise ValueError(f"the {part} of {run_dir} has changed since it trained; give data.path")
+    elif any((run_dir / TOKENIZER).glob("*")):
+        corpus = _held_out(config, run_dir / TOKENIZER)
+    else:
+        raise ValueError(f"{run_dir} holds no tokenizer to read {config.data.path} with")
+    model = _empty_model(record.model, config)
+    with torch.no_grad():
+        for name, param in model.named_parameters():
+            param.copy_(checkpoint.weights[name])
+    return {**_measure(model, corpus, config), "step": checkpoint.step}
+
+
+def evaluate_pretrained(name: str, config: Config) -> dict[str, float]:
+    """The loss of a model in transformers' layout on all of `config.data.path`."""
+    pretrained = open_pretrained(name)
+    corpus = _held_out(config, pretrained.folder)
+    if corpus.vocab_size > pretrained.config.vocab_size:
+        raise ValueError(f"the tokenizer of {name} has more entries than the model's vocabulary")
+    model = _empty_model(pretrained.config, config)
+    pretrained.load_into(model)
+    return _measure(model, corpus, config)
+
+
+def _held_out(config: Config, tokenizer: Path) -> Corpus:
+    options = dataclasses.asdict(config.data)
+    for name in ("tokenizer", "mask_documents", "validation_path", "validation_fraction"):
+        del options[name]
+    return load_held_out(seq_len=config.train.seq_len, tokenizer=tokenizer, **options)
+
+
+def _empty_model(sizes: LlamaConfig, config: Config) -> Llama:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with torch.device("meta"):
+        model = Llama(sizes)
+    if usable_precision(config.precision, device) == "fp8":
+        convert_to_fp8(model)
+    return model.to(torch.float32 if config.model.dtype == "fp32" else torch.bfloat16).to_empty(device=device)
+
+
+@torch.no_grad()
+def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
+    device, train = model.lm_head.weight.device, config.train
+    rows = corpus.validation_rows(train.eval_sequences or None)
+    if not len(rows):
+        raise ValueError("the run held no text out; give data.path")
+
+    def summed_loss(tokens: Tensor) -> Tensor:
+        inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+        documents = document_ids(inputs, corpus.eos_token_id) if config.data.mask_documents else None
+        return model(inputs, targets, documents).double() * len(tokens)
+
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    copies = reuse_weights() if train.reuse_weights else contextlib.nullcontext()
+    with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "fp32"), copies:
+        batches = rows.split(train.micro_batch_size)
+        for batch in tqdm(batches, desc="Evaluating", unit="batch", delay=1, disable=None):
+            total += summed_loss(corpus.validation_at(batch).to(device))
+    loss = total / len(rows)
+    sizes = {"tokens": len(rows) * train.seq_len, "seq_len": train.seq_len}
+    return {"loss": loss.item(), "perplexity": loss.exp().item(), **sizes}

@@ -1,0 +1,249 @@
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from galore_fp8.models import Llama, LlamaConfig
+from galore_fp8.nn import convert_to_fp8, fp8_mode
+from galore_fp8.ops import reuse_weights, watch_underflow
+from galore_fp8.ops.subspace import Subspace, attach_subspace, subspace_of
+from tests.support.accuracy import randn, relative_error
+
+# Nothing here is a multiple of 128.
+CONFIG = LlamaConfig(97, 144, 171, 2, 6, num_key_value_heads=2, initializer_range=0.05)
+LLAMA3_SCALING = {
+    "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32,
+}  # fmt: skip
+
+
+def build(device="cpu", config=CONFIG, **options):
+    model = Llama(config, **options)
+    model.reset_parameters(0)
+    for seed, param in enumerate(model.parameters()):
+        if param.dim() == 1:
+            param.data += 0.2 * randn(len(param), seed=seed)
+    return model.to(device)
+
+
+def batch(device="cpu", shape=(3, 46)):
+    tokens = torch.randint(CONFIG.vocab_size, shape, generator=torch.Generator().manual_seed(1)).to(device)
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+def gradients(model, device="cpu"):
+    loss = model(*batch(device))
+    loss.backward()
+    return {"loss": loss} | {name: param.grad for name, param in model.named_parameters()}
+
+
+def project(model, side):
+    """Give every matrix of the layers a subspace of rank 20."""
+    for seed, weight in enumerate(p for p in model.model.layers.parameters() if p.dim() == 2):
+        left, right = (torch.linalg.qr(randn(n, 20, seed=seed)).Q.to(weight) for n in weight.shape)
+        left, right = (
+            None if side == "right" else left.contiguous(),
+            None if side == "left" else right.T.contiguous(),
+        )
+        shape = len(weight) if left is None else 20, weight.shape[1] if right is None else 20
+        weight.owned = Subspace(weight.new_zeros(shape), left, right)  # in place of an optimizer
+        attach_subspace(weight, weight.owned)
+    return model
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return gradients(build(fused=False).double())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "changes", [{}, {"tie_word_embeddings": True, "head_dim": 16, "rope_scaling": LLAMA3_SCALING}]
+)
+def test_logits_match_transformers(fused, changes):
+    import transformers
+
+    config = dataclasses.replace(CONFIG, **changes)
+    fields = dataclasses.asdict(config)
+    rope = {"rope_theta": fields.pop("rope_theta"), "rope_type": "default"}
+    if scaling := fields.pop("rope_scaling"):
+        rope |= scaling | {"rope_type": "llama3"}
+    theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**fields, rope_parameters=rope))
+    ours = build(config=config, fused=fused)
+    theirs.load_state_dict(ours.state_dict())
+    tokens, _ = batch()
+    assert relative_error(ours(tokens), theirs.double()(tokens).logits) < 1e-5
+
+
+def test_fused_gradients_match_fp64(device, exact):
+    for name, value in gradients(build(device), device).items():
+        assert relative_error(value, exact[name]) < 2e-5, name
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_fusing_adds_little_to_the_error_of_low_precision(real_device, exact, weights, fp8):
+    errors = []
+    for fused in (False, True):
+        model = build(real_device, fused=fused).to(weights)
+        with torch.autocast(real_device.type, torch.bfloat16):
+            loss = (convert_to_fp8(model) if fp8 else model)(*batch(real_device))
+        loss.backward()
+        assert abs(loss.item() / exact["loss"].item() - 1) < 2e-3
+        errors.append({name: relative_error(p.grad, exact[name]) for name, p in model.named_parameters()})
+    for name, unfused_error in errors[0].items():
+        assert errors[1][name] < 1.5 * unfused_error < (0.3 if fp8 else 0.03), name
+
+
+@pytest.mark.parametrize("side", ["left", "right", "both"])
+@pytest.mark.parametrize(("fp8", "bound"), [(False, 1e-5), (True, 0.22)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_backward_projects_the_gradient(real_device, exact, side, fp8, bound, fused):
+    if not fused and not fp8:
+        pytest.skip("nn.Linear knows no subspace: project_gradients replaces it")
+    model = project(build(real_device, fused=fused), side)
+    gradients(convert_to_fp8(model) if fp8 else model, real_device)
+    for name, weight in model.named_parameters():
+        if (subspace := subspace_of(weight)) is not None:
+            expected = exact[name].to(real_device)
+            expected = expected if subspace.left is None else subspace.left.double().T @ expected
+            expected = expected if subspace.right is None else expected @ subspace.right.double().T
+            assert weight.grad is None
+            assert relative_error(subspace.grad, expected) < bound, name
+
+
+def test_each_weight_of_a_group_follows_its_own_subspace(exact):
+    model = project(build(), "right")
+    q, k, v = (getattr(model.model.layers[0].self_attn, f"{n}_proj").weight for n in "qkv")
+    subspace_of(q).paused = subspace_of(k).refresh_due = True
+    gradients(model)
+    assert q.grad is None and not subspace_of(q).grad.any() and not subspace_of(k).grad.any()
+    assert relative_error(k.grad, exact["model.layers.0.self_attn.k_proj.weight"]) < 1e-5
+    expected = exact["model.layers.0.self_attn.v_proj.weight"] @ subspace_of(v).right.double().T
+    assert relative_error(subspace_of(v).grad, expected) < 1e-5
+
+
+@pytest.mark.parametrize(("fused", "span"), [(False, 1), (True, 1), (True, 2)])
+def test_checkpointing_and_reuse_change_nothing(real_device, fused, span):
+    config = dataclasses.replace(CONFIG, num_hidden_layers=3)
+    plain = convert_to_fp8(build(real_device, config, fused=fused))
+    lean = convert_to_fp8(
+        build(real_device, config, fused=fused, activation_checkpointing=True, checkpoint_span=span)
+    )
+    with sdpa_kernel(SDPBackend.MATH):  # the others sum with atomics on a GPU
+        expected = gradients(plain, real_device)
+        with reuse_weights():
+            torch.testing.assert_close(gradients(lean, real_device), expected, rtol=0, atol=0)
+
+
+def test_gradients_accumulate(real_device, exact):
+    model = build(real_device)
+    for share in (0.25, 0.75):
+        (model(*batch(real_device)) * share).backward()
+    for name, param in model.named_parameters():
+        assert relative_error(param.grad, exact[name]) < 2e-5, name
+
+
+def test_the_loss_of_many_chunks_leaves_out_ignored_targets(real_device):
+    model = build(real_device, dataclasses.replace(CONFIG, num_hidden_layers=1, tie_word_embeddings=True))
+    twin = copy.deepcopy(model).double()
+    twin.fused = False
+    tokens, targets = batch(real_device, (30, 46))
+    targets = targets.masked_fill(tokens % 5 == 0, -100)
+    loss, expected = model(tokens, targets), F.cross_entropy(twin(tokens).flatten(0, 1), targets.flatten())
+    (loss + expected).backward()
+    assert relative_error(loss, expected) < 1e-6
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        assert relative_error(param.grad, other.grad) < 2e-5
+
+
+def test_documents_do_not_attend_to_each_other(real_device):
+    model, (tokens, _) = build(real_device), batch(real_device)
+    documents = (torch.arange(45, device=real_device) >= 20).expand(3, -1)
+    assert relative_error(model(tokens, documents=documents)[:, 20:], model(tokens[:, 20:])) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"fused": False},
+        {"activation_checkpointing": True},
+        {"activation_checkpointing": True, "checkpoint_span": 2},
+    ],
+)
+def test_a_layer_is_announced_once_its_gradients_are_whole(options):
+    model, seen = build(**options), []
+    model.after_layer_backward = lambda index: seen.append(
+        (index, all(param.grad is not None for param in model.model.layers[index].parameters()))
+    )
+    gradients(model)
+    assert seen == [(1, True), (0, True)]
+
+
+def test_fp8_mode_reaches_the_fused_model():
+    model, (tokens, _) = build(), batch()
+    with fp8_mode(skip=[model.lm_head.weight]) as mode:
+        logits = model(tokens)
+    assert mode.rerouted == 14
+    assert torch.equal(logits, convert_to_fp8(build(fused=False))(tokens))
+
+
+def test_a_partly_converted_layer_runs_unfused_and_says_so():
+    tokens, _ = batch()
+    expected = convert_to_fp8(build(fused=False), skip=["down_proj"])(tokens)
+    with pytest.warns(UserWarning, match="unfused"):
+        assert torch.equal(convert_to_fp8(build(), skip=["down_proj"])(tokens), expected)
+
+
+def test_watching_for_underflow_changes_no_gradient():
+    plain = gradients(convert_to_fp8(build()))
+    with watch_underflow() as underflow:
+        watched = gradients(convert_to_fp8(build()))
+    assert 0 < underflow.share() < 0.01
+    assert all(torch.equal(watched[name], value) for name, value in plain.items())
+
+
+def test_a_model_built_on_meta_keeps_its_tie_and_its_seeded_values():
+    config = dataclasses.replace(CONFIG, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = Llama(config)
+    twin = Llama(config)
+    model.to_empty(device="cpu").reset_parameters(3)
+    twin.reset_parameters(3)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden_size": -1},
+        {"num_attention_heads": 5},
+        {"num_key_value_heads": 4},
+        {"head_dim": 7},
+        {"rope_scaling": {}},
+    ],
+)
+def test_a_bad_config_names_its_field(change):
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 144,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 6,
+    }
+    with pytest.raises(ValueError, match=next(iter(change))):
+        LlamaConfig(**sizes | change)
+
+
+def test_a_batch_of_the_wrong_shape_is_named():
+    model, (tokens, targets) = build(), batch()
+    with pytest.raises(ValueError, match="tokens must be"):
+        model(tokens[0])
+    with pytest.raises(ValueError, match="targets"):
+        model(tokens, targets.T)
+    with pytest.raises(ValueError, match="documents"):
+        model(tokens, targets, targets[:, 1:])

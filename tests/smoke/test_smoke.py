@@ -1,0 +1,118 @@
+import multiprocessing
+
+import pytest
+import torch
+
+from galore_fp8.cli.main import main
+from galore_fp8.kernels import gemm_portable
+from galore_fp8.kernels.nesterov import unit_nesterov
+from galore_fp8.kernels.rescale import line_norms
+from galore_fp8.models import LlamaConfig
+from galore_fp8.smoke import checks, gemms, optimizer, preflight, run_check
+from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
+
+# Ragged widths and grouped-query attention.
+MODEL = LlamaConfig(
+    vocab_size=264, hidden_size=96, intermediate_size=136, num_hidden_layers=1, num_attention_heads=4,
+    num_key_value_heads=2,
+)  # fmt: skip
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def one_wrong_element(monkeypatch):
+    sound = gemms.blockwise_gemm
+
+    def faulty(*args, **options):
+        out = sound(*args, **options)
+        out[-1, -1] += 5
+        return out
+
+    monkeypatch.setattr(gemms, "blockwise_gemm", faulty)
+
+
+@pytest.mark.parametrize("check", checks(fp8=True), ids=lambda check: check.kernel)
+def test_every_kernel_passes(device, check, monkeypatch):
+    monkeypatch.setattr(gemm_portable, "multiprocessors", lambda device: 2)  # fewer programs to interpret
+    assert run_check(check, MODEL, True, device).fault is None
+
+
+def test_one_wrong_element_stops_the_trainer(one_wrong_element):
+    with pytest.raises(RuntimeError, match="the gemm forward kernel is off by"):
+        preflight(MODEL, "fp8", CPU)
+
+
+def test_bf16_training_does_not_depend_on_fp8_kernels(one_wrong_element):
+    preflight(MODEL, "bf16", CPU)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "message"),
+    [
+        (lambda weights, *args, **options: None, "is off by 1,"),
+        (lambda weights, *args, **options: weights[0].fill_(torch.nan), "is off by nan"),
+        (lambda *args, **options: 1 / 0, "raised ZeroDivisionError"),
+    ],
+    ids=["writes nothing", "writes NaN", "raises"],
+)
+def test_a_faulty_update_is_named(monkeypatch, faulty, message):
+    monkeypatch.setattr(optimizer, "low_rank_update", faulty)
+    with pytest.raises(RuntimeError, match=f"the low-rank update kernel {message}"):
+        preflight(MODEL, "bf16", CPU)
+
+
+@pytest.mark.parametrize(
+    ("function", "faulty", "kernel"),
+    [
+        ("store_moments", lambda *args: None, "8-bit moments, recoded"),
+        (
+            "unit_nesterov",
+            lambda grad, kept, *args, **options: unit_nesterov(grad, kept.clone(), *args, **options),
+            "nesterov momentum",
+        ),
+        ("rescale", lambda *args: None, "row and column norms"),
+        ("line_norms", lambda *args: 2 * line_norms(*args), "row and column norms"),
+    ],
+    ids=["codes not written", "momentum not advanced", "not scaled", "norms too large"],
+)
+def test_a_fault_shows_in_its_own_check_alone(monkeypatch, function, faulty, kernel):
+    monkeypatch.setattr(optimizer, function, faulty)
+    assert [check.kernel for check in checks(False) if run_check(check, MODEL, False, CPU).fault] == [kernel]
+
+
+def test_preflight_draws_no_random_numbers_from_the_run():
+    before = torch.get_rng_state()
+    preflight(MODEL, "fp8", CPU)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_command_lists_every_kernel_at_the_models_sizes(capsys):
+    assert main(["smoke", "model.intermediate_size=136"]) == 0
+    lines = capsys.readouterr().out.splitlines()[3:]
+    assert len(lines) == len(checks(fp8=True))
+    assert all(line.endswith(" ok") for line in lines)
+    assert any("×136×128" in line for line in lines)
+
+
+def test_the_command_fails_on_a_fault_and_still_checks_the_rest(one_wrong_element, capsys):
+    assert main(["smoke"]) == 1
+    out, err = capsys.readouterr()
+    assert out.count("FAULT") == 4 and out.count(" ok") == len(checks(fp8=True)) - 4
+    assert "error: the gemm weight gradient kernel is off by" in err
+
+
+def test_helpers_run_their_checks_and_none_outlives_the_command():
+    with compile_ahead(MODEL, False, CPU, 1):
+        (helper,) = multiprocessing.active_children()
+        helper.join()
+        assert helper.exitcode == 0
+    with pytest.raises(KeyboardInterrupt), compile_ahead(MODEL, False, CPU, 2):
+        raise KeyboardInterrupt
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(("cores", "free_gib", "helpers"), [(16, 79, 6), (16, 23, 1), (16, 5, 0), (2, 79, 1)])
+def test_helpers_leave_the_checks_a_core_and_memory(monkeypatch, cores, free_gib, helpers):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores), raising=False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * 2**30, 80 * 2**30))
+    assert helpers_that_fit(torch.device("cuda")) == helpers

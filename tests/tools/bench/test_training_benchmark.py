@@ -1,0 +1,156 @@
+import importlib.util
+import json
+
+import pytest
+import torch
+
+from galore_fp8.cli.bench_training import plan_jobs
+from galore_fp8.cli.main import main
+from galore_fp8.tools.bench.training import ours, results
+from galore_fp8.tools.bench.training.floors import Ceilings, floors
+from galore_fp8.tools.bench.training.plan import CONTENDERS, WORKLOADS
+from galore_fp8.tools.bench.training.processes import run_jobs
+from galore_fp8.tools.bench.training.profile import Kernel, summarize
+from galore_fp8.tools.bench.training.speed import speed
+from galore_fp8.training.build import build, model_config
+from galore_fp8.training.monitor import flops_per_token
+from galore_fp8.training.step import Stepper
+
+SMALL = ["model.hidden_size=32", "model.intermediate_size=64", "train.seq_len=8"]
+
+
+def job(*words, profile=False):
+    (only,) = plan_jobs(list(words), 2, profile)
+    return only
+
+
+def test_the_refreshes_are_spread_over_the_gap():
+    row = speed(1000, plain=[1.0, 1.0, 9.0], refreshing=[2.0], frequency=8 / 200)
+    assert row["tokens_per_s"] == pytest.approx(200 * 1000 / (192 * 1.0 + 8 * 2.0))
+    assert row["refresh_share"] == pytest.approx(8 / 208)
+    assert row["plain_tokens_per_s"] == 1000
+
+
+def test_every_workload_and_contender_composes():
+    jobs = plan_jobs([*(f"{name}:projected" for name in WORKLOADS), "1b"], 4, False)
+    assert {job.contender for job in jobs} == set(CONTENDERS)
+    assert len(jobs) == len(WORKLOADS) + len(CONTENDERS) - 1
+
+
+def test_an_override_goes_to_the_case_before_it_or_else_to_all():
+    first, second = plan_jobs(["seed=3", "1b:projected", "optim.rank=64", "7b:torchao"], 4, False)
+    assert (first.workload, first.config.seed, first.config.optim.rank) == ("1b seed=3 optim.rank=64", 3, 64)
+    assert (second.workload, second.config.seed, second.config.optim.rank) == ("7b seed=3", 3, 1024)
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["8b"], "workload '8b'"),
+        (["tiny:ours"], "contender 'ours'"),
+        (["tiny", "optim.rnk=1"], "optim.rnk"),
+        (["tiny", "optim.rule=absent"], "optim.rule"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(words, named, tmp_path, capsys):
+    assert main(["bench", "training", *words, "--out", str(tmp_path / "out")]) == 2
+    assert named in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("gap", "cohorts"), [(10, 2), (2, 8)])
+def test_ours_times_a_refresh_and_counts_as_many_as_a_real_run_has(gap, cohorts):
+    chosen = job("tiny:projected", *SMALL, f"optim.update_proj_gap={gap}", f"optim.cohorts={cohorts}")
+    row = ours.measure(chosen)
+    stepper, due = Stepper(build(chosen.config)), []
+    for step in range(1, gap + 1):
+        stepper(step)
+        due.append(stepper.run.optimizer.refresh_due)
+    assert row["refresh_frequency"] == sum(due) / gap
+    assert row["refresh_seconds"]
+    assert row["tokens_per_step"] == 2 * 2 * 8
+
+
+@pytest.mark.skipif(importlib.util.find_spec("galore_torch") is None, reason="galore-torch is not installed")
+def test_galore_torch_does_one_svd_a_shape_and_learns(monkeypatch):
+    from galore_fp8.tools.bench.training import peers
+
+    shapes, svd = [], torch.linalg.svd
+    monkeypatch.setattr(torch.linalg, "svd", lambda x, **options: shapes.append(x.shape) or svd(x, **options))
+    row = peers.measure(job("tiny:galore_torch", "model.hidden_size=160", "train.seq_len=8"))
+    assert sorted(shape for shape in shapes if 160 in shape) == [(160, 160), (160, 384), (384, 160)]
+    assert row["tokens_per_s"] < row["plain_tokens_per_s"]
+    assert row["loss"] < 5.5  # ln 256, from which it starts
+
+
+def test_kernels_are_told_apart_by_name_and_by_place():
+    order = [
+        ("add_rms_norm_kernel", "norm"),
+        ("fp8_gemm_hopper", "layer GEMMs"),
+        ("cudnn_sdpa_fprop", "attention"),
+        ("nvjet_tst_128x256", "layer GEMMs"),
+        ("add_rms_norm_kernel", "norm"),
+        ("nvjet_tst_128x256", "head GEMMs"),
+        ("cross_entropy_kernel", "cross-entropy"),
+        ("cutlass_gemm", "head GEMMs"),
+        ("elementwise", "other"),
+        ("rms_norm_backward_kernel", "norm"),
+        ("quantize_kernel", "quantize"),
+        ("spin_kernel(long)", "optimizer"),
+        ("nvjet_tst_128x256", "optimizer"),
+    ]
+    profile = summarize([Kernel(name, 2.0**i) for i, (name, _) in enumerate(order)], 2.0**14, {"norm": 1.0})
+    expected = {family: sum(2.0**i for i, (_, f) in enumerate(order) if f == family) for _, family in order}
+    assert {row["family"]: row["seconds"] for row in profile["families"]} == expected
+    assert profile["busy"] == pytest.approx(0.5, abs=1e-3)
+    assert profile["kernels"][0]["family"] == "optimizer"
+
+
+def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
+    config = job("7b:full").config
+    model = model_config(config, 32000)
+    least = floors(config, model, Ceilings(1.0, 1.0, 1.0))
+    assert least["layer GEMMs"] + least["head GEMMs"] == 32768 * flops_per_token(model, seq_len=0)
+
+
+def test_new_figures_replace_old_ones_but_a_crash_does_not():
+    old = {"device": "A", "workload": "7b", "contender": "torchao", "status": "ok", "tokens_per_s": 1}
+    new, elsewhere = old | {"tokens_per_s": 2}, old | {"device": "B"}
+    assert results.merge([old, elsewhere], new) == [elsewhere, new]
+    assert results.merge([old], old | {"status": "failed: x"}) == [old]
+    assert results.by_workload([old, elsewhere]) == {"7b": [elsewhere]}
+
+
+def test_a_job_that_hangs_is_given_up():
+    ((_, row),) = run_jobs([job("tiny:projected")], wave=1, timeout=0.01)
+    assert row == {"status": "timed out"}
+
+
+def test_the_command_adds_to_earlier_figures_and_outlives_a_failure(tmp_path, capsys):
+    earlier = {"workload": "tiny", "contender": "liger", "status": "not installed"}
+    results.write_rows(tmp_path, [earlier])
+    # No check of the config opens the data, so this fails only in the job's own process.
+    cases = ["tiny:projected", f"data.path={tmp_path / 'absent.txt'}", "tiny:residual", *SMALL]
+    assert main(["bench", "training", *cases, "--steps", "1", "--out", str(tmp_path)]) == 1
+    kept, failed, measured = json.loads((tmp_path / "training.json").read_text())["rows"]
+    assert kept == earlier
+    assert failed["status"].startswith("failed: ")
+    assert "absent.txt" in failed["status"]
+    assert f"{measured['tokens_per_s']:,.0f}" in capsys.readouterr().out
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_a_profile_finds_every_family():
+    row = ours.measure(job("60m:projected", "model.num_hidden_layers=2", profile=True))
+    families = {family["family"]: family for family in row["profile"]["families"]}
+    assert {
+        "layer GEMMs",
+        "attention",
+        "head GEMMs",
+        "norm",
+        "swiglu",
+        "rope",
+        "optimizer",
+    } <= families.keys()
+    assert "floor" in results.profile_table(row | {"workload": "60m", "contender": "projected"})

@@ -1,0 +1,127 @@
+import gc
+import re
+
+import pytest
+import torch
+
+from galore_fp8.cli.config import load_config
+from galore_fp8.cli.main import main
+from galore_fp8.smoke import preflight, trial
+from galore_fp8.tools.estimate import OVERHEAD, estimate, model_without_data
+from galore_fp8.tools.sizes import Sizes
+from galore_fp8.training.build import build
+from galore_fp8.training.step import Stepper
+
+# Eight cohorts in a gap of 16, so the third step refreshes.
+BASE = "model=llama_60m model.num_hidden_layers=4 data=random data.path=random:4096 optim.update_proj_gap=16"
+BATCH = "train.seq_len=256 train.micro_batch_size=16"
+CASES = [
+    "optim=galore_projected",
+    "optim=galore_projected model.dtype=bf16 train.grad_accum=2",
+    "optim=galore_projected precision=bf16 model.num_key_value_heads=4 model.tie_word_embeddings=true",
+    "optim=galore",
+    "optim=galore_quality model.dtype=bf16",
+    "optim=galore_full",
+    "optim=adamw precision=bf16",
+    "optim=galore_projected model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
+]
+
+
+def total(*overrides):
+    config = load_config(overrides)
+    return sum(estimate(config, model_without_data(config)).values())
+
+
+def train_three_steps(config):
+    stepper = Stepper(build(config))
+    for step in (1, 2, 3):
+        stepper(step)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real allocator is tested instead")
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
+    pytest.importorskip("triton")
+    from tests.tools.dry_run import dry_run
+
+    overrides = f"{BASE} {BATCH} {case} train.cuda_graph=false".split()
+    with dry_run() as allocations:
+        train_three_steps(load_config(overrides))
+    assert total(*overrides) - OVERHEAD == pytest.approx(allocations.peak, rel=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graph", ["false", "true"])
+def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
+    overrides = f"{BASE} train.seq_len=256 train.micro_batch_size=256 train.cuda_graph={graph}".split()
+    overrides += ["optim=galore_quality", "train.eval_sequences=0"]
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    train_three_steps(load_config(overrides))
+    assert total(*overrides) == pytest.approx(torch.cuda.max_memory_reserved() - before, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "optim=adamw optim.moments=bf16",
+        "optim=galore_full model.tie_word_embeddings=true",
+        "optim=galore_projected optim.moments=8bit model.dtype=bf16",
+        "optim=galore_projected optim.proj_type=full model.num_key_value_heads=2",
+    ],
+)
+def test_the_state_is_counted_as_the_optimizer_holds_it(case):
+    config = load_config(["data=random", "data.path=random:64", "train.micro_batch_size=1", *case.split()])
+    run = build(config)
+    Stepper(run)(1)
+    sizes = Sizes(config, run.model_config)
+    assert sizes.weights == sum(param.nbytes for param in run.model.parameters())
+    assert sizes.gradients == sum(grad.nbytes for _, grad in run.optimizer.named_gradients(run.model))
+    state, _ = run.optimizer.export_state(run.model)
+    assert sizes.moments + sizes.bases == pytest.approx(sum(t.nbytes for t in state.values()), rel=1e-3)
+
+
+@pytest.mark.parametrize(("overrides", "gib"), [([], 23), (["optim.rank=256"], 18)])
+def test_the_24_gb_preset_fits_its_budget(overrides, gib):
+    assert total("experiment=7b_24gb", *overrides) < gib * 2**30
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the allocations are counted on a CPU")
+@pytest.mark.parametrize("rank", [1024, 256])
+def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkeypatch):
+    pytest.importorskip("triton")
+    from tests.tools.dry_run import dry_run
+
+    def take_the_memory_only(self, measure=trial.Trial.error):
+        measure(self)
+        return 0.0
+
+    monkeypatch.setattr(trial, "CPU_TOKENS", trial.GPU_TOKENS)
+    monkeypatch.setattr(
+        trial.Setting, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
+    )
+    monkeypatch.setattr(trial.Trial, "error", take_the_memory_only)
+    overrides = ["experiment=7b_24gb", f"optim.rank={rank}", "model.num_hidden_layers=2"]
+    with dry_run() as allocations:
+        run = build(load_config(overrides))
+        preflight(run.model_config, "fp8", run.world.device)
+    assert allocations.peak < total(*overrides) - OVERHEAD
+
+
+def test_the_command_reads_no_data_and_its_parts_add_up(tmp_path, capsys):
+    arguments = ["model=llama_7b", f"data.path={tmp_path}/absent.txt", "data.tokenizer=bpe:32000"]
+    assert main(["estimate", *arguments, "train.memory_limit_gib=8"]) == 0
+    printed = capsys.readouterr().out
+    *parts, peak = map(float, re.findall(r"([\d.]+) GiB$", printed, re.MULTILINE))
+    assert "6,738,415,616 parameters" in printed  # Llama 2 7B's count
+    assert parts[0] == round(4 * 6_738_415_616 / 2**30, 2)
+    assert sum(parts) == pytest.approx(peak, abs=0.05)
+    assert "above train.memory_limit_gib=8" in printed
+
+
+def test_fsdp_keeps_no_copies_of_the_weights_whatever_is_asked():
+    asked, declined = (
+        total(*BASE.split(), "parallel=fsdp", f"train.reuse_weights={x}") for x in ("true", "false")
+    )
+    assert asked == declined

@@ -1,0 +1,200 @@
+"""`galore-fp8 export` and `eval` on real runs, with transformers as the reference."""
+
+import json
+import math
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from galore_fp8.cli.main import main
+from galore_fp8.models import Llama
+from galore_fp8.tools import evaluate as perplexity
+from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.folder import read_run
+from tests.data.documents import prose
+
+TEXT = "Call me Ishmael, at the café 🐋."
+RUNS = {
+    "bytes": [],
+    # Neither the MLP nor the keys and values are whole blocks wide.
+    "bpe": [
+        "data.tokenizer=bpe:300",
+        "model.intermediate_size=192",
+        "model.num_key_value_heads=2",
+        "model.tie_word_embeddings=true",
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    (folder / "corpus.txt").write_text("\n".join(prose(60)))
+    (folder / "other, text.txt").write_text(prose(1, words=60, seed=1)[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GALORE_FP8_CACHE", str(folder / "cache"))
+        yield folder
+
+
+def train(home, run_dir, *overrides):
+    settings = "precision=fp32 logger=none train.steps=3 train.seq_len=32 train.micro_batch_size=4"
+    data = [f"data.path={home / 'corpus.txt'}", "data.sample_by=line", "train.preflight=false"]
+    assert main(["train", f"run_dir={run_dir}", *settings.split(), *data, *overrides]) == 0
+    return run_dir
+
+
+@pytest.fixture(scope="module", params=RUNS)
+def run_dir(request, home):
+    return train(home, home / request.param, *RUNS[request.param])
+
+
+def export(run_dir, out_dir, *flags):
+    assert main(["export", str(run_dir), str(out_dir), *flags]) == 0
+    model, report = AutoModelForCausalLM.from_pretrained(
+        out_dir, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.requires_grad_(False), AutoTokenizer.from_pretrained(out_dir)
+
+
+def evaluate(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["eval", *map(str, arguments)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def refusal(capsys, *arguments):
+    capsys.readouterr()
+    assert main([*map(str, arguments)]) == 2
+    return capsys.readouterr().err
+
+
+def our_logits(run_dir, tokens):
+    model = Llama(read_run(run_dir).model).requires_grad_(False)
+    weights = find_checkpoint(run_dir).weights
+    for name, param in model.named_parameters():
+        param.copy_(weights[name])
+    return model(tokens)
+
+
+@pytest.mark.parametrize("shard_bytes", [10**9, 300_000])
+def test_transformers_loads_the_same_model_and_tokenizer(run_dir, tmp_path, monkeypatch, shard_bytes):
+    monkeypatch.setattr("galore_fp8.tools.export.SHARD_BYTES", shard_bytes)
+    model, tokenizer = export(run_dir, tmp_path / "out")
+    assert (len(list(tmp_path.glob("out/*.safetensors"))) > 1) == (shard_bytes < 10**9)
+    assert len({path.stat().st_mode for path in tmp_path.glob("out/*")}) == 1
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids
+    assert tokenizer.decode(tokens[0]) == TEXT
+    assert (tokens[0].tolist() == list(TEXT.encode())) == (run_dir.name == "bytes")
+    assert model.generation_config.eos_token_id == read_run(run_dir).eos_token_id
+    expected = our_logits(run_dir, tokens)
+    assert (model(tokens).logits - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+def test_fp8_blocks_load_through_transformers_dequantizer(run_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # its GPU kernels come from the Hub
+    model, _ = export(run_dir, tmp_path / "out", "--fp8")
+    loaded = model.state_dict()
+    for name, weight in find_checkpoint(run_dir).weights.items():
+        padded = torch.zeros_like(loaded[name])
+        padded[tuple(map(slice, weight.shape))] = weight
+        # Half a unit in E4M3's last place, or in that of its subnormals.
+        assert ((loaded[name] - padded).abs() <= padded.abs() / 16 + padded.abs().max() / 448 / 1024).all(), (
+            name
+        )
+
+
+def test_fp8_tensors_are_those_of_transformers_fp8_layers(run_dir, tmp_path):
+    from transformers import AutoConfig, FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    assert main(["export", str(run_dir), str(tmp_path), "--fp8"]) == 0
+    config = AutoConfig.from_pretrained(tmp_path)
+    fp8 = FineGrainedFP8Config.from_dict(config.quantization_config)
+    model = AutoModelForCausalLM.from_config(config)
+    replace_with_fp8_linear(model, fp8.modules_to_not_convert, fp8, pre_quantized=True)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in stored.items()} == {
+        name: (param.shape, param.dtype) for name, param in model.named_parameters()
+    }
+    assert sum(name.endswith("scale_inv") for name in stored) == {"bytes": 14, "bpe": 10}[run_dir.name]
+
+
+def test_eval_repeats_the_runs_last_validation_loss(run_dir, capsys):
+    last = json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])
+    result = evaluate(capsys, run_dir)
+    assert result["step"] == 3 and result["loss"] == pytest.approx(last["val_loss"], rel=1e-6)
+    assert evaluate(capsys, run_dir, "train.eval_sequences=2")["tokens"] == 64
+
+
+def test_eval_on_other_text_matches_transformers(run_dir, home, tmp_path, capsys):
+    model, tokenizer = export(run_dir, tmp_path / "out")
+    path = home / "other, text.txt"
+    tokens = torch.tensor([*tokenizer(path.read_text()).input_ids, tokenizer.eos_token_id]).unfold(0, 17, 16)
+    expected = F.cross_entropy(model(tokens[:, :-1]).logits.mT.double(), tokens[:, 1:]).item()
+    for source in (run_dir, tmp_path / "out"):
+        result = evaluate(capsys, source, f"data.path={path}", "train.seq_len=16")
+        assert result["tokens"] == 16 * len(tokens)
+        assert result["perplexity"] == pytest.approx(math.exp(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_training_continues_from_an_export_with_its_tokenizer(run_dir, home, tmp_path, capsys):
+    export(run_dir, tmp_path / "out")
+    tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'out'}", "optim.lr=0")
+    assert evaluate(capsys, tuned) == pytest.approx(evaluate(capsys, run_dir), rel=1e-6)
+
+
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_a_fine_tuned_run_outlives_its_base_model_and_keeps_its_stop_tokens(run_dir, home, tmp_path, capsys):
+    export(run_dir, tmp_path / "base")
+    (tmp_path / "base" / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'base'}")
+    shutil.rmtree(tmp_path / "base")
+    last = json.loads((tuned / "result.json").read_text())["val_loss"]
+    sequences = read_run(tuned).config.train.eval_sequences
+    assert evaluate(capsys, tuned, f"train.eval_sequences={sequences}")["loss"] == pytest.approx(
+        last, rel=1e-5
+    )
+    assert export(tuned, tmp_path / "out")[0].generation_config.eos_token_id == [0, 7]
+
+
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_another_tokenizer_for_a_pretrained_model_is_warned_of(run_dir, home, tmp_path, capsys):
+    export(run_dir, tmp_path / "base")
+    (tmp_path / "base" / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'base'}", "data.tokenizer=bytes")
+    assert "data.tokenizer=bytes replaces the tokenizer" in "".join(capsys.readouterr())
+    assert export(tuned, tmp_path / "out")[0].generation_config.eos_token_id == 256
+
+
+def test_eval_keeps_no_fp8_copies_if_the_run_kept_none(home, tmp_path, capsys):
+    run_dir = train(home, tmp_path / "run", "precision=fp8", "train.reuse_weights=false")
+    with mock.patch.object(perplexity, "reuse_weights", wraps=perplexity.reuse_weights) as scope:
+        lean = evaluate(capsys, run_dir)
+        assert scope.call_count == 0
+        assert evaluate(capsys, run_dir, "train.reuse_weights=true") == lean
+        assert scope.call_count == 1
+
+
+@pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
+def test_mistakes_are_named_and_nothing_is_overwritten(run_dir, home, tmp_path, capsys):
+    (tmp_path / "mine.txt").write_text("mine")
+    assert "not an empty folder" in refusal(capsys, "export", run_dir, tmp_path)
+    assert "not a run's folder" in refusal(capsys, "export", tmp_path, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+    assert "give data.path" in refusal(capsys, "eval", tmp_path)
+    assert "does not take optim.lr" in refusal(capsys, "eval", run_dir, "optim.lr=1")
+    assert "train.seq_len must be" in refusal(capsys, "eval", run_dir, "train.seq_len=[")
+
+    copy = shutil.copytree(run_dir, tmp_path / "copy")
+    record = json.loads((copy / "run.json").read_text())
+    record["config"]["data"]["path"], record["model"]["hidden_size"] = None, 192
+    (copy / "run.json").write_text(json.dumps(record))
+    assert "the data of" in refusal(capsys, "eval", copy)
+    assert "multiple of 128" in refusal(capsys, "export", copy, tmp_path / "out", "--fp8")
