@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
 
     from galore_fp8.models import LlamaConfig
-    from galore_fp8.smoke import Check, Outcome
+    from galore_fp8.smoke import Check, Verdict
 
 # Stands in for the tokenizer's size, which only reading the data would tell.
 USUAL_VOCABULARY = 32_000
@@ -48,27 +48,27 @@ def _smoke(config: Config) -> int:
     rows, faults = [["kernel", "sizes", "path", "error", "allowed", "time", "result"]], []
     with compile_ahead(model, fp8, device, helpers_that_fit(device)):
         for check in checks(fp8):
-            outcome = run_check(check, model, fp8, device)
-            rows.append(_row(check, outcome, device))
-            if outcome.fault:
-                faults.append(f"error: the {check.kernel} kernel {outcome.fault}")
+            verdict = run_check(check, model, fp8, device)
+            rows.append(_row(check, verdict, device))
+            if verdict.fault:
+                faults.append(f"error: the {check.kernel} kernel {verdict.fault}")
     print(format_table(rows, text_columns=3))
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0
 
 
-def _row(check: "Check", outcome: "Outcome", device: "torch.device") -> list[str]:
+def _row(check: "Check", verdict: "Verdict", device: "torch.device") -> list[str]:
     from galore_fp8.kernels.dispatch import describe_paths
     from galore_fp8.tools.bench.timing import compare
 
     sizes = error = allowed = time = "-"
-    if trial := outcome.trial:
-        sizes = "×".join(map(str, trial.sizes))
-        error, allowed = f"{outcome.error:.1e}", f"{trial.tolerance:.1e}"
-        time = format_seconds(compare({"": trial.call}, device=device, rounds=3)[""])
+    if probe := verdict.probe:
+        sizes = "×".join(map(str, probe.sizes))
+        error, allowed = f"{verdict.error:.1e}", f"{probe.tolerance:.1e}"
+        time = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
     path = describe_paths(device)[check.family]
-    return [check.kernel, sizes, path, error, allowed, time, "FAULT" if outcome.fault else "ok"]
+    return [check.kernel, sizes, path, error, allowed, time, "FAULT" if verdict.fault else "ok"]
 
 
 def _model_sizes(config: Config) -> "LlamaConfig":

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from galore_fp8.kernels.rope import Rotary, rotate
+from galore_fp8.kernels.layers.rope import Rotary, rotate
 from galore_fp8.models.config import LlamaConfig
 from galore_fp8.nn.linear import FP8Linear, is_standard_linear
 from galore_fp8.ops.decoder import after_attention, before_attention

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from galore_fp8.kernels.rope import Rotary
+from galore_fp8.kernels.layers.rope import Rotary
 from galore_fp8.models.config import ROPE_SCALING_KEYS, LlamaConfig
 
 

@@ -7,10 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.forms import Form, Forms, Operand
+from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
+from galore_fp8.kernels.fp8.quantize import quantize_into
+from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.quantize import quantize_into
-from galore_fp8.kernels.quantized import BLOCK, SQUARE_BLOCK
 
 # Not thread-local, since backward runs on autograd's threads. An entry holds its sources, to pin their ids.
 _kept: dict[Hashable, tuple[Forms, Sequence[Tensor]]] | None = None

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from galore_fp8.kernels.dispatch import on_device
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
-from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place
-from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from galore_fp8.ops.linear_group import Kept, LinearGroup
 from galore_fp8.ops.precision import compute_dtype
 from galore_fp8.ops.saving import restore, save

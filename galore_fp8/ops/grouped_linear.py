@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from galore_fp8.kernels.dispatch import on_device
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.grouped_gemm import check_offsets, group_blocks, grouped_gemm, grouped_weight_gradient
-from galore_fp8.kernels.quantize import forms_of, quantize_groups
-from galore_fp8.kernels.quantized import SQUARE_BLOCK, Quantized
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups
+from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK, Quantized
+from galore_fp8.kernels.gemm.grouped import check_offsets, group_blocks, grouped_gemm, grouped_weight_gradient
 from galore_fp8.ops.precision import check_fp8_dtypes, compute_dtype, fp8_or_warn
 from galore_fp8.ops.saving import restore, save
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from galore_fp8.kernels.cross_entropy import IGNORED, cross_entropy_in_place
 from galore_fp8.kernels.dispatch import on_device
-from galore_fp8.kernels.forms import Form
+from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.language import ceil_div, round_up
-from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.cross_entropy import IGNORED, cross_entropy_in_place
+from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.ops.precision import compute_dtype
 from galore_fp8.ops.products import add_product, product
 

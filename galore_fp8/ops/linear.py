@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from galore_fp8.kernels.dispatch import on_device
-from galore_fp8.kernels.forms import Form, Forms
+from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.ops.linear_group import Kept, LinearGroup
 from galore_fp8.ops.precision import check_fp8_dtypes, compute_dtype, fp8_or_warn
 from galore_fp8.ops.saving import restore, save

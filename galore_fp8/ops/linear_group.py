@@ -18,10 +18,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.forms import Form, Forms, Operand
-from galore_fp8.kernels.quantize import forms_of
-from galore_fp8.kernels.quantized import Quantized
-from galore_fp8.kernels.widen import widen
+from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
+from galore_fp8.kernels.fp8.quantize import forms_of, widen
+from galore_fp8.kernels.fp8.quantized import Quantized
 from galore_fp8.ops.copies import stack_starts, stacked
 from galore_fp8.ops.products import add_product, product
 from galore_fp8.ops.subspace import Stripe, subspace_of

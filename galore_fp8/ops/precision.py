@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import supports_fp8
-from galore_fp8.kernels.gemm import OUTPUT_DTYPES
+from galore_fp8.kernels.gemm.blockwise import OUTPUT_DTYPES
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

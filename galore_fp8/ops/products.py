@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.forms import Operand
-from galore_fp8.kernels.gemm import run_gemm
-from galore_fp8.kernels.quantized import Quantized
+from galore_fp8.kernels.fp8.forms import Operand
+from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.gemm.blockwise import run_gemm
 
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:

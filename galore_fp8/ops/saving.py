@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from galore_fp8.kernels.forms import Operand
-from galore_fp8.kernels.quantized import Quantized
+from galore_fp8.kernels.fp8.forms import Operand
+from galore_fp8.kernels.fp8.quantized import Quantized
 
 
 def save(ctx: Any, *operands: Operand | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.forms import Forms
+from galore_fp8.kernels.fp8.forms import Forms
 
 
 class Underflow:

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.adam import adamw_update
-from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.update.adam import adamw_update
+from galore_fp8.kernels.update.moments import Moments
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.rules.rule import Storage
 from galore_fp8.optim.shards import shard_of

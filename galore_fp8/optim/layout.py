@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from galore_fp8.kernels.quantized import BLOCK
+from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.optim.bases import Side
 from galore_fp8.optim.options import SIDES, Group
 from galore_fp8.optim.shards import shard_of, whole_shape

@@ -5,7 +5,7 @@ import contextlib
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.operands import tf32_matmuls
+from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.ops.subspace import Stripe, Subspace, attach_subspace
 from galore_fp8.optim import stripe
 from galore_fp8.optim.bases import Bases, BasisFinder, BasisRequest, in_solver_layout

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from galore_fp8.kernels.rescale import line_norms, rescale
-from galore_fp8.kernels.residual import inverse_norms
+from galore_fp8.kernels.update.low_rank import inverse_norms
+from galore_fp8.kernels.update.normalize import line_norms, rescale
 from galore_fp8.optim.bases import Bases
 
 

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from galore_fp8.kernels.low_rank_update import low_rank_update
-from galore_fp8.kernels.product import IdentityBand
-from galore_fp8.kernels.residual import residual_terms
+from galore_fp8.kernels.product.kernel import IdentityBand
+from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.optim import stripe
 from galore_fp8.optim.bases import Bases
 from galore_fp8.optim.layout import Layout

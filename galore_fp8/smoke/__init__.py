@@ -11,13 +11,13 @@ import torch
 
 from galore_fp8.errors import TrainingError
 from galore_fp8.kernels.dispatch import on_device, supports_fp8
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.models import LlamaConfig
 from galore_fp8.smoke import gemms, layers, optimizer
-from galore_fp8.smoke.trial import GPU_TOKENS, Setting, Trial
+from galore_fp8.smoke.probe import GPU_TOKENS, Probe, Setting
 
-__all__ = ["Check", "Outcome", "checks", "preflight", "run_check"]
+__all__ = ["Check", "Verdict", "checks", "preflight", "run_check"]
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,17 @@ class Check:
 
     kernel: str
     family: str
-    trial: Callable[[Setting], Trial]
+    probe: Callable[[Setting], Probe]
     essential: bool = False
     preflight_tokens: int = GPU_TOKENS
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """`fault` is None if the kernel is sound, and `trial` and `error` are None if it raised."""
+class Verdict:
+    """`fault` is None if the kernel is sound, and `probe` and `error` are None if it raised."""
 
     fault: str | None
-    trial: Trial | None = None
+    probe: Probe | None = None
     error: float | None = None
 
 
@@ -89,20 +89,20 @@ def checks(fp8: bool) -> list[Check]:
 
 def run_check(
     check: Check, model: LlamaConfig, fp8: bool, device: torch.device, most_tokens: int = GPU_TOKENS
-) -> Outcome:
+) -> Verdict:
     try:
         with on_device(device), torch.enable_grad():
-            trial = check.trial(Setting(model, fp8, device, most_tokens))
-            error = trial.error()
+            probe = check.probe(Setting(model, fp8, device, most_tokens))
+            error = probe.error()
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # compiler, driver and launcher each raise their own kind
         cause = " ".join(str(failure).split())[-300:]
-        return Outcome(f"raised {type(failure).__name__}: {cause}")
+        return Verdict(f"raised {type(failure).__name__}: {cause}")
     fault = (
-        None if error <= trial.tolerance else f"is off by {error:.2g}, where {trial.tolerance:.2g} is allowed"
+        None if error <= probe.tolerance else f"is off by {error:.2g}, where {probe.tolerance:.2g} is allowed"
     )
-    return Outcome(fault, trial, error)
+    return Verdict(fault, probe, error)
 
 
 def preflight(model_config: LlamaConfig, precision: str, device: torch.device) -> None:

@@ -16,25 +16,24 @@ from galore_fp8.kernels import (
     quantize,
 )
 from galore_fp8.kernels.dispatch import Tier, force_tier
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.grouped_gemm import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups, widen
+from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.gemm.grouped import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.operands import fp32_product
-from galore_fp8.kernels.quantize import forms_of, quantize_groups
-from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
-from galore_fp8.kernels.widen import widen
-from galore_fp8.smoke.trial import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERROR, Setting, Trial, each_form
+from galore_fp8.kernels.product.operands import fp32_product
+from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERROR, Probe, Setting, each_form
 
 GROUPS = 4
 
 
-def quantizer(s: Setting, wanted: Form, block: tuple[int, int], dtype: torch.dtype = torch.bfloat16) -> Trial:
+def quantizer(s: Setting, wanted: Form, block: tuple[int, int], dtype: torch.dtype = torch.bfloat16) -> Probe:
     x = s.normal(s.tokens if block == ROW_BLOCK else s.inner, s.width, dtype=dtype)
     call = functools.partial(forms_of, x, wanted, block)
-    return Trial(x.shape, call, each_form(call(), x.float()), E4M3_ERROR)
+    return Probe(x.shape, call, each_form(call(), x.float()), E4M3_ERROR)
 
 
-def widened(s: Setting) -> Trial:
+def widened(s: Setting) -> Probe:
     """Two projections, as of gate and up. The second's stripe starts in the last block, and may wrap."""
     width, rank = round_up(s.width, BLOCK), round_up(s.rank, BLOCK)
     x, projected, starts = (
@@ -45,27 +44,27 @@ def widened(s: Setting) -> Trial:
     call = functools.partial(widen, projected, x, s.integers(starts).unbind(), rank)
     stripes = [dequantize(x).roll(-start, 1)[:, :rank] for start in starts]
     expected = torch.cat([projected[:, :rank], stripes[0], projected[:, rank:], stripes[1]], 1)
-    return Trial(expected.shape, call, [(dequantize(call()), expected.T)], E4M3_ERROR)
+    return Probe(expected.shape, call, [(dequantize(call()), expected.T)], E4M3_ERROR)
 
 
-def forward(s: Setting) -> Trial:
+def forward(s: Setting) -> Probe:
     return _dense(s, s.inner, s.width)
 
 
-def input_gradient(s: Setting) -> Trial:
+def input_gradient(s: Setting) -> Probe:
     return _dense(s, s.width, s.inner)
 
 
-def weight_gradient(s: Setting) -> Trial:
+def weight_gradient(s: Setting) -> Probe:
     return _accumulated(s, s.inner, s.width, s.tokens)
 
 
-def split(s: Setting) -> Trial:
+def split(s: Setting) -> Probe:
     """So few tiles over so long a K that any card shares it out, as for a gradient of low rank."""
     return _accumulated(s, BLOCK, BLOCK, 32 * BLOCK)
 
 
-def grouped(s: Setting, contiguous: bool) -> Trial:
+def grouped(s: Setting, contiguous: bool) -> Probe:
     a, b, offsets = _quantized(s.normal(s.tokens, s.width)), _experts(s), _offsets(s)
     if contiguous:
         indices = [group for group, rows in enumerate(_ranges(offsets)) for _ in range(rows.start, rows.stop)]
@@ -76,19 +75,19 @@ def grouped(s: Setting, contiguous: bool) -> Trial:
     expected = [
         fp32_product(x[rows], weight.T) for rows, weight in zip(_ranges(offsets), weights, strict=True)
     ]
-    return Trial((s.tokens, *b.shape), call, [(call(), torch.cat(expected))], BF16_ERROR)
+    return Probe((s.tokens, *b.shape), call, [(call(), torch.cat(expected))], BF16_ERROR)
 
 
-def masked(s: Setting) -> Trial:
+def masked(s: Setting) -> Probe:
     rows = s.tokens // GROUPS
     a, b = _quantized(s.normal(GROUPS, rows, s.width)), _experts(s)
     counts = s.integers([rows, 0, 1, rows // 3])
     counted = torch.arange(rows, device=s.device) < counts[:, None]
     call = functools.partial(masked_grouped_gemm, a, b, counts)
-    return Trial((rows, *b.shape), call, [(call(), _product(a, b) * counted[..., None])], BF16_ERROR)
+    return Probe((rows, *b.shape), call, [(call(), _product(a, b) * counted[..., None])], BF16_ERROR)
 
 
-def grouped_gradient(s: Setting) -> Trial:
+def grouped_gradient(s: Setting) -> Probe:
     grad_output, x, offsets = s.normal(s.tokens, s.inner), s.normal(s.tokens, s.width), _offsets(s)
     spans, block_offsets = group_blocks(s.integers(offsets), s.tokens)
     a, b = (quantize_groups(matrix, spans, Form.COLUMNS).columns for matrix in (grad_output, x))
@@ -96,27 +95,27 @@ def grouped_gradient(s: Setting) -> Trial:
     out = torch.full((GROUPS, s.inner, s.width), torch.nan, device=s.device)
     call = functools.partial(grouped_weight_gradient, a, b, block_offsets, out=out)
     expected = [_product(_quantized(grad_output[rows].T), _quantized(x[rows].T)) for rows in _ranges(offsets)]
-    return Trial((s.tokens, *out.shape), call, [(call(), torch.stack(expected))], FP8_SUM_ERROR)
+    return Probe((s.tokens, *out.shape), call, [(call(), torch.stack(expected))], FP8_SUM_ERROR)
 
 
-def mixed_matmul(s: Setting, dtype: torch.dtype) -> Trial:
+def mixed_matmul(s: Setting, dtype: torch.dtype) -> Probe:
     a, b = (s.normal(s.tokens, s.width) * 16).to(dtype), s.normal(s.width, s.inner)
     call = functools.partial(matmul, a, b)
-    return Trial((s.tokens, s.inner, s.width), call, [(call(), fp32_product(a, b))], BF16_ERROR)
+    return Probe((s.tokens, s.inner, s.width), call, [(call(), fp32_product(a, b))], BF16_ERROR)
 
 
-def _dense(s: Setting, N: int, K: int) -> Trial:
+def _dense(s: Setting, N: int, K: int) -> Probe:
     a, b = _quantized(s.normal(s.tokens, K)), _quantized(s.normal(N, K), SQUARE_BLOCK)
     call = functools.partial(blockwise_gemm, a, b)
-    return Trial((s.tokens, N, K), call, [(call(), _product(a, b))], BF16_ERROR)
+    return Probe((s.tokens, N, K), call, [(call(), _product(a, b))], BF16_ERROR)
 
 
-def _accumulated(s: Setting, M: int, N: int, K: int) -> Trial:
+def _accumulated(s: Setting, M: int, N: int, K: int) -> Probe:
     a, b = _quantized(s.normal(M, K)), _quantized(s.normal(N, K))
     total = s.normal(M, N, dtype=torch.float32) * K**0.5
     expected = total + _product(a, b)
     call = functools.partial(blockwise_gemm, a, b, out=total, accumulate=True)
-    return Trial((M, N, K), call, [(call(), expected)], FP8_SUM_ERROR)
+    return Probe((M, N, K), call, [(call(), expected)], FP8_SUM_ERROR)
 
 
 def _quantized(x: Tensor, block: tuple[int, int] = ROW_BLOCK) -> Quantized:

@@ -6,19 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
-from galore_fp8.kernels.forms import Form
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantized import BLOCK, dequantize
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
-from galore_fp8.kernels.quantized import BLOCK, dequantize
-from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place, rotate
-from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
-from galore_fp8.smoke.trial import BF16_ERROR, Setting, Trial, each_form
+from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place, rotate
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
+from galore_fp8.smoke.probe import BF16_ERROR, Probe, Setting, each_form
 
 LOSS_ROWS = 32
 
 
-def norm(s: Setting) -> Trial:
+def norm(s: Setting) -> Probe:
     hidden, pending, grad, grad_stream = (s.normal(s.tokens, s.width) for _ in range(4))
     weight, eps = s.normal(s.width), s.model.rms_norm_eps
 
@@ -27,14 +27,14 @@ def norm(s: Setting) -> Trial:
         return y, *rms_norm_backward(grad, grad_stream, total, inverse_rms, weight, s.forms)[1:]
 
     y, grad_weight, grad_x = call()
-    x, gain = _leaf(hidden + pending), _leaf(weight)
-    exact = F.rms_norm(x, (s.width,), gain, eps)
-    exact_x, exact_gain = torch.autograd.grad(exact, (x, gain), grad.float())
-    results = [*each_form(y, exact), *each_form(grad_x, exact_x + grad_stream), (grad_weight, exact_gain)]
-    return Trial(hidden.shape, call, results, s.forms_error)
+    x, leaf_weight = _leaf(hidden + pending), _leaf(weight)
+    exact = F.rms_norm(x, (s.width,), leaf_weight, eps)
+    exact_x, exact_weight = torch.autograd.grad(exact, (x, leaf_weight), grad.float())
+    results = [*each_form(y, exact), *each_form(grad_x, exact_x + grad_stream), (grad_weight, exact_weight)]
+    return Probe(hidden.shape, call, results, s.forms_error)
 
 
-def gated_activation(s: Setting) -> Trial:
+def gated_activation(s: Setting) -> Probe:
     width = round_up(s.inner, BLOCK)
     gate_up, grad = s.normal(s.tokens, 2 * width), s.normal(s.tokens, width)
 
@@ -50,10 +50,10 @@ def gated_activation(s: Setting) -> Trial:
     results += each_form(recomputed, exact) + each_form(grad_gate_up, exact_grad)
     if s.fp8:  # On Hopper, one form alone comes from another kernel.
         results += each_form(swiglu_backward(grad, kept, Form.ROWS, Form.NONE)[0], exact_grad)
-    return Trial(grad.shape, call, results, s.forms_error)
+    return Probe(grad.shape, call, results, s.forms_error)
 
 
-def rope(s: Setting) -> Trial:
+def rope(s: Setting) -> Probe:
     heads = s.model.num_attention_heads, s.model.key_value_heads, s.model.key_value_heads
     widths = [count * s.model.head_size for count in heads]
     angles = s.normal(s.tokens // 2, s.model.head_size // 2, dtype=torch.float32)
@@ -78,10 +78,10 @@ def rope(s: Setting) -> Trial:
     results = [(q, exact[0]), (k, exact[1]), *each_form(rope_backward(grads, rotary, s.forms), padded)]
     if s.fp8:  # On Hopper, one form alone comes from another kernel.
         results += each_form(rope_backward(grads, rotary, Form.ROWS), padded)
-    return Trial(qkv.shape, call, results, s.forms_error)
+    return Probe(qkv.shape, call, results, s.forms_error)
 
 
-def cross_entropy(s: Setting) -> Trial:
+def cross_entropy(s: Setting) -> Probe:
     logits, losses = s.normal(LOSS_ROWS, s.model.vocab_size), s.normal(LOSS_ROWS, dtype=torch.float32)
     logits *= 4  # so that some probabilities are near 1, and count beside the target's −1
     targets = s.integers([row * s.model.vocab_size // LOSS_ROWS for row in range(LOSS_ROWS)]).long()
@@ -90,7 +90,7 @@ def cross_entropy(s: Setting) -> Trial:
     (exact_grad,) = torch.autograd.grad(exact.sum(), x)
     call = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
     call()
-    return Trial(logits.shape, call, [(losses, exact), (logits, exact_grad)], BF16_ERROR)
+    return Probe(logits.shape, call, [(losses, exact), (logits, exact_grad)], BF16_ERROR)
 
 
 def _gated(gate_up: Tensor) -> Tensor:

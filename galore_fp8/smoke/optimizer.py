@@ -8,33 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from galore_fp8.kernels import galore_adam_step
-from galore_fp8.kernels.adam import adam_direction, adamw_update
+from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.low_rank_update import low_rank_update
-from galore_fp8.kernels.moments import Moments
-from galore_fp8.kernels.nesterov import unit_nesterov
-from galore_fp8.kernels.operands import fp32_product
-from galore_fp8.kernels.product import IdentityBand
-from galore_fp8.kernels.quantized import BLOCK
-from galore_fp8.kernels.recode import load_moments, store_moments
-from galore_fp8.kernels.rescale import line_norms, rescale
-from galore_fp8.kernels.residual import residual_terms
-from galore_fp8.smoke.trial import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Setting, Trial
+from galore_fp8.kernels.product.kernel import IdentityBand
+from galore_fp8.kernels.product.operands import fp32_product
+from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
+from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
+from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
+from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Probe, Setting
 
 BETAS, EPS = (0.9, 0.999), 1e-8
 FP32 = torch.float32
 
 
-def adam(s: Setting) -> Trial:
+def adam(s: Setting) -> Probe:
     grad = s.normal(2, s.inner, s.rank, dtype=FP32)
     (first, second), out = _moments(s, *grad.shape), torch.empty_like(grad)
     expected = _advanced(grad, first, second)
     call = functools.partial(adam_direction, grad, Moments(first, second), out, betas=BETAS, eps=EPS)
     call()
-    return Trial(grad.shape, call, list(zip((first, second, out), expected, strict=True)), FP32_ERROR)
+    return Probe(grad.shape, call, list(zip((first, second, out), expected, strict=True)), FP32_ERROR)
 
 
-def adamw_in_8_bits(s: Setting) -> Trial:
+def adamw_in_8_bits(s: Setting) -> Probe:
     grad = s.normal(s.inner, s.width, dtype=FP32)
     grad += torch.full_like(grad, 0.01).copysign(grad)  # the codes damp what is far below its neighbours
     param, moments = torch.zeros_like(grad), Moments.zeros(grad.shape, "8bit", s.device)
@@ -45,10 +42,10 @@ def adamw_in_8_bits(s: Setting) -> Trial:
     direction += _advanced(grad, first, second)[2]
     call()
     call()  # reads the codes that the first step wrote
-    return Trial(grad.shape, call, [(param, -direction)], E4M3_ERROR)
+    return Probe(grad.shape, call, [(param, -direction)], E4M3_ERROR)
 
 
-def recode(s: Setting) -> Trial:
+def recode(s: Setting) -> Probe:
     first, second = _moments(s, s.inner, s.rank)
     moments = Moments.zeros(first.shape, "8bit", s.device)
 
@@ -56,20 +53,20 @@ def recode(s: Setting) -> Trial:
         store_moments(moments, first, second, torch.ones((), device=s.device))
         return load_moments(moments)
 
-    return Trial(first.shape, call, list(zip(call(), (first, second), strict=True)), E4M3_ERROR)
+    return Probe(first.shape, call, list(zip(call(), (first, second), strict=True)), E4M3_ERROR)
 
 
-def nesterov(s: Setting) -> Trial:
+def nesterov(s: Setting) -> Probe:
     grad, momentum, gain = _stripe(s), s.normal(2, s.inner, s.rank), torch.full((), 0.5, device=s.device)
     clipped = grad.float() * gain
     advanced = momentum.float().lerp(clipped, 1 - BETAS[0])
     direction = advanced.lerp(clipped, 1 - BETAS[0])
     call = functools.partial(unit_nesterov, grad, momentum, torch.float16, beta=BETAS[0], gain=gain)
     results = [(call(), direction / direction.norm(dim=(1, 2), keepdim=True)), (momentum, advanced)]
-    return Trial(grad.shape, call, results, BF16_ERROR)
+    return Probe(grad.shape, call, results, BF16_ERROR)
 
 
-def stripe_norms(s: Setting) -> Trial:
+def stripe_norms(s: Setting) -> Probe:
     stripe = _stripe(s)
     expected = stripe.float().norm(dim=1), F.normalize(F.normalize(stripe.float(), dim=1), dim=2)
 
@@ -78,18 +75,18 @@ def stripe_norms(s: Setting) -> Trial:
         rescale(stripe, stripe, 1 / line_norms(stripe, 2, 1 / norms), 1 / norms)
         return norms, stripe
 
-    return Trial(stripe.shape, call, list(zip(call(), expected, strict=True)), BF16_ERROR)
+    return Probe(stripe.shape, call, list(zip(call(), expected, strict=True)), BF16_ERROR)
 
 
-def update(s: Setting) -> Trial:
+def update(s: Setting) -> Probe:
     left, right = s.normal(1, s.inner, s.rank), s.normal(1, s.rank, s.width)
     weight = torch.zeros(s.inner, s.width, device=s.device)
     call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0)
     call()
-    return Trial((*weight.shape, s.rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
+    return Probe((*weight.shape, s.rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
 
 
-def update_with_stripe(s: Setting) -> Trial:
+def update_with_stripe(s: Setting) -> Probe:
     """In whole blocks, where the kernel skips the identity's zeros. The stripe is the last block."""
     rank, width = round_up(s.rank, BLOCK), round_up(s.width, BLOCK)
     left, right = s.normal(1, s.inner, rank + BLOCK), s.normal(1, rank + BLOCK, width)
@@ -97,10 +94,10 @@ def update_with_stripe(s: Setting) -> Trial:
     weight, band = torch.zeros(s.inner, width, device=s.device), IdentityBand(1, width - BLOCK, BLOCK)
     call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0, band=band)
     call()
-    return Trial((*weight.shape, rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
+    return Probe((*weight.shape, rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
 
 
-def residual(s: Setting) -> Trial:
+def residual(s: Setting) -> Probe:
     left, right = s.normal(1, s.inner, s.rank), s.normal(1, s.rank, s.width) / s.rank**0.5
     grad = s.normal(s.inner, s.width, dtype=FP32)
     weight, product = torch.zeros_like(grad), fp32_product(left[0], right[0])
@@ -111,10 +108,10 @@ def residual(s: Setting) -> Trial:
         low_rank_update([weight], left, right, step_size=1.0, residual=terms)
 
     call()
-    return Trial((*weight.shape, s.rank), call, [(weight, -product - normalised)], BF16_ERROR)
+    return Probe((*weight.shape, s.rank), call, [(weight, -product - normalised)], BF16_ERROR)
 
 
-def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Trial:
+def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Probe:
     grad, basis = s.normal(s.inner, s.width, dtype=FP32), s.normal(s.rank, s.width, dtype=FP32) / s.width**0.5
     (first, second), param = _moments(s, s.inner, s.rank), torch.zeros_like(grad)
     exact_first, exact_second, direction = _advanced(fp32_product(grad, basis.T), first, second)
@@ -123,7 +120,7 @@ def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Trial:
     )
     call()
     results = [(first, exact_first), (second, exact_second), (param, -fp32_product(direction, basis))]
-    return Trial((*grad.shape, s.rank), call, results, FP32_ERROR)
+    return Probe((*grad.shape, s.rank), call, results, FP32_ERROR)
 
 
 def _stripe(s: Setting) -> Tensor:

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.quantize import quantize
-from galore_fp8.kernels.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.models import LlamaConfig
 from galore_fp8.models.hf import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, write_model_config
 from galore_fp8.training.checkpoint import find_checkpoint

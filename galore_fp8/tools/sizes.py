@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from galore_fp8.kernels.moments import BLOCK as MOMENT_BLOCK
+from galore_fp8.kernels.update.moments import MOMENT_BLOCK
 from galore_fp8.models import LlamaConfig
 from galore_fp8.optim.layout import Layout
 from galore_fp8.training.config import Config

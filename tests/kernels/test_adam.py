@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.adam import adam_direction, adamw_update
 from galore_fp8.kernels.dispatch import Tier, force_tier
-from galore_fp8.kernels.moments import Moments
 from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.moments import Moments
 from tests.support.accuracy import randn, relative_error
 
 ADAM = {"betas": (0.9, 0.999), "eps": 1e-8}

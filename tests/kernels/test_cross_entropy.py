@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
-from galore_fp8.kernels.forms import Form, Forms
+from galore_fp8.kernels.fp8.forms import Form, Forms
+from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from tests.support.accuracy import randn
 from tests.support.forms import assert_forms
 

@@ -1,14 +1,13 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.cross_entropy import cross_entropy_in_place
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
-from galore_fp8.kernels.quantize import forms_of
-from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
-from galore_fp8.kernels.rope import Rotary, rope_backward, rope_in_place
-from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
-from galore_fp8.kernels.widen import widen
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import forms_of, widen
+from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from tests.support.blockwise import operand
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, shuffles_stack_pointer, spilled_bytes
 

@@ -3,8 +3,8 @@ import functools
 import pytest
 import torch
 
-from galore_fp8.kernels.galore_step import galore_adam_step
-from galore_fp8.kernels.operands import tf32_matmuls
+from galore_fp8.kernels.product.operands import tf32_matmuls
+from galore_fp8.kernels.update.galore_step import galore_adam_step
 from tests.support.accuracy import randn, relative_error
 
 STEP_SIZE = 1e-4

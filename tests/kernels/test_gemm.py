@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.kernels import gemm
-from galore_fp8.kernels.gemm import blockwise_gemm
-from galore_fp8.kernels.gemm_tiles import choose_tiling, first_launch_rows
-from galore_fp8.kernels.quantize import quantize
-from galore_fp8.kernels.quantized import Quantized
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.gemm import blockwise
+from galore_fp8.kernels.gemm.blockwise import blockwise_gemm
+from galore_fp8.kernels.gemm.schedule import choose_tiling, first_launch_rows
 from tests.support.blockwise import (
     ROWS,
     SQUARES,
@@ -79,7 +79,7 @@ def test_few_tiles_over_a_long_k_are_split_and_stay_deterministic(gemm_device):
 
 
 def test_a_thin_last_wave_gets_its_own_launch(gemm_device, monkeypatch):
-    monkeypatch.setattr(gemm, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(blockwise, "multiprocessors", lambda device: 2)
     assert first_launch_rows(530, 128, 4096, True, 2) == 512
     a, b = operand(530, 4096, device=gemm_device), operand(128, 4096, seed=1, device=gemm_device)
     with fenced(530, 128, dtype=torch.float32, device=gemm_device) as out:

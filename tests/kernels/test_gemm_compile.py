@@ -5,16 +5,16 @@ import functools
 import pytest
 import torch
 
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.gemm import blockwise_gemm
-from galore_fp8.kernels.grouped_gemm import (
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups
+from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.gemm.blockwise import blockwise_gemm
+from galore_fp8.kernels.gemm.grouped import (
     contiguous_grouped_gemm,
     grouped_gemm,
     grouped_weight_gradient,
     masked_grouped_gemm,
 )
-from galore_fp8.kernels.quantize import forms_of, quantize_groups
-from galore_fp8.kernels.quantized import Quantized
 from tests.support.blockwise import ROWS, SQUARES, each_tiling
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes, spills_in_main_loop
 

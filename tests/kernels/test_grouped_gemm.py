@@ -5,17 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from galore_fp8.kernels import gemm_portable
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.grouped_gemm import (
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import quantize, quantize_groups
+from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.gemm import portable
+from galore_fp8.kernels.gemm.grouped import (
     contiguous_grouped_gemm,
     group_blocks,
     grouped_gemm,
     grouped_weight_gradient,
     masked_grouped_gemm,
 )
-from galore_fp8.kernels.quantize import quantize, quantize_groups
-from galore_fp8.kernels.quantized import Quantized
 from tests.support.blockwise import (
     ROWS,
     SQUARES,
@@ -43,7 +43,7 @@ OFFSETS = {
 @pytest.fixture(autouse=True)
 def few_portable_programs(monkeypatch):
     """Each then walks several tiles and groups, as it does in a large problem."""
-    monkeypatch.setattr(gemm_portable, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(portable, "multiprocessors", lambda device: 2)
 
 
 def indices(values, device, dtype=torch.int32):

@@ -2,10 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from galore_fp8.kernels.low_rank_update import low_rank_update
-from galore_fp8.kernels.product import IdentityBand
-from galore_fp8.kernels.residual import residual_terms
+from galore_fp8.kernels.product.kernel import IdentityBand
 from galore_fp8.kernels.rounding import Seeds, round_reference
+from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from tests.support.accuracy import randn, relative_error
 
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from galore_fp8.kernels.dispatch import Tier, force_tier
-from galore_fp8.kernels.matmul import matmul
-from galore_fp8.kernels.operands import operand
-from galore_fp8.kernels.product import launch_product
-from galore_fp8.kernels.product_tiles import Tiles
+from galore_fp8.kernels.product.kernel import launch_product
+from galore_fp8.kernels.product.matmul import matmul
+from galore_fp8.kernels.product.operands import operand
+from galore_fp8.kernels.product.tiles import Tiles
 from tests.support.accuracy import randn, relative_error
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.update.moments import Moments
 from tests.support.accuracy import randn
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.nesterov import unit_nesterov
+from galore_fp8.kernels.update.normalize import unit_nesterov
 from tests.support.accuracy import randn, relative_error
 
 

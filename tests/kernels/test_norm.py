@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from tests.support.accuracy import randn, relative_error
 from tests.support.forms import EVERY_FORM, assert_forms
 

@@ -5,17 +5,14 @@ import functools
 import pytest
 import torch
 
-from galore_fp8.kernels.adam import adam_direction, adamw_update
-from galore_fp8.kernels.galore_step import galore_adam_step
-from galore_fp8.kernels.low_rank_update import low_rank_update
-from galore_fp8.kernels.matmul import matmul
-from galore_fp8.kernels.moments import Moments
-from galore_fp8.kernels.nesterov import unit_nesterov
-from galore_fp8.kernels.product import IdentityBand
-from galore_fp8.kernels.recode import load_moments, store_moments
-from galore_fp8.kernels.rescale import line_norms, rescale
-from galore_fp8.kernels.residual import residual_terms
+from galore_fp8.kernels.product.kernel import IdentityBand
+from galore_fp8.kernels.product.matmul import matmul
 from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.galore_step import galore_adam_step
+from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
+from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
+from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes
 
 BF16, FP32 = torch.bfloat16, torch.float32

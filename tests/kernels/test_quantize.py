@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.grouped_gemm import group_blocks
-from galore_fp8.kernels.quantize import forms_of, quantize, quantize_groups
-from galore_fp8.kernels.quantized import Quantized, dequantize
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import forms_of, quantize, quantize_groups
+from galore_fp8.kernels.fp8.quantized import Quantized, dequantize
+from galore_fp8.kernels.gemm.grouped import group_blocks
 from tests.support.accuracy import relative_error
 from tests.support.blockwise import ROWS, SQUARES, captured, compiled, exact, quantized, spread, uneven
 

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.moments import Moments
-from galore_fp8.kernels.recode import load_moments, store_moments
+from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
 
 SHAPE = (37, 41)  # The last block is short, and the last program has blocks to spare.
 

@@ -4,9 +4,10 @@ import weakref
 import pytest
 import torch
 
-from galore_fp8.kernels import blockwise_gemm, dequantize, gemm, quantize, relaunch
+from galore_fp8.kernels import blockwise_gemm, dequantize, quantize, relaunch
 from galore_fp8.kernels.dispatch import Tier, force_tier
-from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK, Quantized
+from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK, Quantized
+from galore_fp8.kernels.gemm import blockwise
 from tests.support.blockwise import each_tiling
 
 CUDA = torch.device("cuda", 0)
@@ -69,7 +70,7 @@ def test_changing_sizes_do_not_pile_up(kernel, monkeypatch):
 @pytest.fixture
 def gemm_launches(monkeypatch):
     """Whether each launch of the Hopper GEMM was planned, and the arguments as the kernel would get them."""
-    launcher = pytest.importorskip("galore_fp8.kernels.gemm_hopper_launch")
+    launcher = pytest.importorskip("galore_fp8.kernels.gemm.hopper_launch")
     launches = []
 
     def seen(x):
@@ -82,7 +83,7 @@ def gemm_launches(monkeypatch):
         return lambda *arguments: launches.append(("repeated", programs, [*map(seen, arguments)]))
 
     monkeypatch.setattr(launcher, "launch", launch)
-    monkeypatch.setattr(gemm, "_planned", relaunch.Memo())
+    monkeypatch.setattr(blockwise, "_planned", relaunch.Memo())
     with force_tier(Tier.HOPPER):
         yield launches
 
@@ -98,7 +99,7 @@ def test_a_repeated_gemm_gets_just_the_arguments_of_a_planned_one(gemm_launches,
     first, second = problem(block=block), problem(block=block)
     blockwise_gemm(**first)
     blockwise_gemm(**second)
-    gemm._planned.clear()
+    blockwise._planned.clear()
     blockwise_gemm(**second)
     assert [launch[0] for launch in gemm_launches] == ["planned", "repeated", "planned"]
     assert gemm_launches[0][1:] != gemm_launches[1][1:] == gemm_launches[2][1:]
@@ -142,7 +143,7 @@ def test_a_remembered_gemm_holds_no_tensor(gemm_launches):
     storages = [weakref.ref(x.untyped_storage()) for x in tensors]
     del given, tensors
     gc.collect()
-    assert gemm._planned and not any(storage() for storage in storages)
+    assert blockwise._planned and not any(storage() for storage in storages)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.rescale import line_norms, rescale
+from galore_fp8.kernels.update.normalize import line_norms, rescale
 from tests.support.accuracy import randn, relative_error
 
 SHAPES = [(2, 64, 256), (3, 37, 131), (1, 1, 5), (2, 5, 1)]

@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from galore_fp8.kernels.forms import Form, Forms
-from galore_fp8.kernels.quantized import dequantize
-from galore_fp8.kernels.swiglu import swiglu, swiglu_backward
+from galore_fp8.kernels.fp8.forms import Form, Forms
+from galore_fp8.kernels.fp8.quantized import dequantize
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from tests.support.accuracy import randn
 from tests.support.forms import EVERY_FORM, assert_forms
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.quantized import dequantize
-from galore_fp8.kernels.widen import widen
+from galore_fp8.kernels.fp8.quantize import widen
+from galore_fp8.kernels.fp8.quantized import dequantize
 from tests.support.blockwise import ROWS, captured, exact, operand, spread, uneven
 
 HEIGHT = 144  # off the blocks

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from galore_fp8.cli.main import main
-from galore_fp8.kernels import gemm_portable
-from galore_fp8.kernels.nesterov import unit_nesterov
-from galore_fp8.kernels.rescale import line_norms
+from galore_fp8.kernels.gemm import portable
+from galore_fp8.kernels.update.normalize import line_norms, unit_nesterov
 from galore_fp8.models import LlamaConfig
 from galore_fp8.smoke import checks, gemms, optimizer, preflight, run_check
 from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
@@ -33,7 +32,7 @@ def one_wrong_element(monkeypatch):
 
 @pytest.mark.parametrize("check", checks(fp8=True), ids=lambda check: check.kernel)
 def test_every_kernel_passes(device, check, monkeypatch):
-    monkeypatch.setattr(gemm_portable, "multiprocessors", lambda device: 2)  # fewer programs to interpret
+    monkeypatch.setattr(portable, "multiprocessors", lambda device: 2)  # fewer programs to interpret
     assert run_check(check, MODEL, True, device).fault is None
 
 

@@ -21,13 +21,13 @@ SIZES = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 1, 
 def launched_by_smoke(tier, fp8):
     with launches_on(tier) as names:
         for check in checks(fp8):
-            outcome = run_check(check, LlamaConfig(vocab_size=264, **SIZES), fp8, torch.device("cpu"))
-            assert outcome.trial is not None, outcome.fault
+            verdict = run_check(check, LlamaConfig(vocab_size=264, **SIZES), fp8, torch.device("cpu"))
+            assert verdict.probe is not None, verdict.fault
     return names
 
 
 def test_it_launches_every_kernel_in_the_source():
-    source = "\n".join(file.read_text("utf-8") for file in Path(kernels.__file__).parent.glob("*.py"))
+    source = "\n".join(file.read_text("utf-8") for file in Path(kernels.__file__).parent.rglob("*.py"))
     defined = set(re.findall(r"\.jit\b.*\ndef (\w+_kernel|fp8_gemm_\w+)\(", source))
     assert {"fp8_gemm_hopper", "quantize_kernel"} <= defined
     assert defined - launched_by_smoke(Tier.HOPPER, True) - launched_by_smoke(Tier.FP8, True) == set()

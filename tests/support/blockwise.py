@@ -5,10 +5,10 @@ from unittest import mock
 
 import torch
 
-from galore_fp8.kernels import gemm
 from galore_fp8.kernels.dispatch import Tier, force_tier
-from galore_fp8.kernels.gemm_tiles import TILINGS
-from galore_fp8.kernels.quantize import quantize
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.gemm import blockwise
+from galore_fp8.kernels.gemm.schedule import TILINGS
 from galore_fp8.kernels.relaunch import Memo
 
 ROWS, SQUARES = (1, 128), (128, 128)
@@ -89,7 +89,7 @@ def fenced(*shape, dtype=torch.bfloat16, device="cpu", margin=8):
 def each_tiling(block):
     """Makes every GEMM take each of the Hopper kernel's tilings in turn, rather than an earlier plan."""
     return [
-        mock.patch.multiple(gemm, choose_tiling=mock.Mock(return_value=(tiling, 1)), _planned=Memo())
+        mock.patch.multiple(blockwise, choose_tiling=mock.Mock(return_value=(tiling, 1)), _planned=Memo())
         for tiling in TILINGS[block == ROWS]
     ]
 

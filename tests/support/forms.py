@@ -2,8 +2,8 @@
 
 import torch
 
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.quantized import dequantize
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantized import dequantize
 
 EVERY_FORM = Form.PLAIN | Form.ROWS | Form.COLUMNS
 

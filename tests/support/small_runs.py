@@ -6,7 +6,7 @@ import sys
 import torch
 
 from galore_fp8.cli.main import main
-from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.update.moments import Moments
 from galore_fp8.optim.shards import shard_of
 from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import find_checkpoint

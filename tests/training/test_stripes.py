@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from galore_fp8.kernels.widen import widen
+from galore_fp8.kernels.fp8.quantize import widen
 from galore_fp8.ops import linear_group
 from galore_fp8.training.step import Stepper
 from tests.support.accuracy import relative_error

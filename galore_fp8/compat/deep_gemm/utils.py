@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.kernels.quantized import BLOCK, E4M3, E4M3_MAX
+from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, E4M3_MAX
 
 SMALLEST_AMAX = 1e-4
 _KERNEL_NAMES = {"fp8_wgrad_gemm": "fp8_gemm"}  # one kernel of ours does both jobs

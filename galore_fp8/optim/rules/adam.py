@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels import stacks
-from galore_fp8.kernels.adam import adam_direction
-from galore_fp8.kernels.moments import Moments
-from galore_fp8.kernels.recode import load_moments, store_moments
+from galore_fp8.kernels.update.adam import adam_direction
+from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
 from galore_fp8.optim.rules.rule import Storage
 from galore_fp8.optim.step import Step
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.nesterov import unit_nesterov
-from galore_fp8.kernels.rescale import rescale
 from galore_fp8.kernels.stacks import assign_unless_skipped
+from galore_fp8.kernels.update.normalize import rescale, unit_nesterov
 from galore_fp8.optim.rules.rule import Storage
 from galore_fp8.optim.shards import Shard
 from galore_fp8.optim.step import Step

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.galore_step import galore_adam_step
+from galore_fp8.kernels.update.galore_step import galore_adam_step
 from galore_fp8.tools.bench.rivals import OURS, Row, normal
 from galore_fp8.tools.bench.timing import compare
 

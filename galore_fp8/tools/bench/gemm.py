@@ -2,9 +2,9 @@
 
 import torch
 
-from galore_fp8.kernels.gemm import blockwise_gemm
-from galore_fp8.kernels.quantize import quantize
-from galore_fp8.kernels.quantized import SQUARE_BLOCK
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK
+from galore_fp8.kernels.gemm.blockwise import blockwise_gemm
 from galore_fp8.tools.bench.rivals import OURS, Row, cublas, deep_gemm, measure, normal, pair, writing
 
 # The layers of a 1B, a 7B and an 8B Llama, and one of DeepSeek-V3.

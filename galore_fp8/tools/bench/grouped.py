@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from galore_fp8.kernels.grouped_gemm import contiguous_grouped_gemm, grouped_gemm, masked_grouped_gemm
-from galore_fp8.kernels.quantize import quantize
-from galore_fp8.kernels.quantized import SQUARE_BLOCK
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK
+from galore_fp8.kernels.gemm.grouped import contiguous_grouped_gemm, grouped_gemm, masked_grouped_gemm
 from galore_fp8.tools.bench.rivals import OURS, Row, deep_gemm, measure, normal, pair, writing
 
 WIDTHS = [(7168, 4096), (2048, 7168)]  # K, N

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.matmul import matmul
-from galore_fp8.kernels.operands import tf32_matmuls
+from galore_fp8.kernels.product.matmul import matmul
+from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.tools.bench.rivals import OURS, Row, measure, normal
 
 BF16, FP32 = torch.bfloat16, torch.float32

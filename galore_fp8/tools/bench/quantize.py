@@ -2,9 +2,9 @@
 
 import torch
 
-from galore_fp8.kernels.forms import Form
-from galore_fp8.kernels.quantize import forms_of
-from galore_fp8.kernels.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantize import forms_of
+from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.tools.bench.rivals import OURS, Row, normal
 from galore_fp8.tools.bench.timing import compare
 

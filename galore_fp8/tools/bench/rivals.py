@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK, Quantized
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.quantized import SQUARE_BLOCK, Quantized
 from galore_fp8.tools.bench.timing import compare, first_call
 
 Row = dict[str, Any]

@@ -2,8 +2,8 @@
 
 import torch
 
-from galore_fp8.kernels.gemm import blockwise_gemm
-from galore_fp8.kernels.quantize import quantize
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.gemm.blockwise import blockwise_gemm
 from galore_fp8.tools.bench.rivals import OURS, Row, cublas, deep_gemm, measure, normal, pair, writing
 
 # Output features, input features, tokens.

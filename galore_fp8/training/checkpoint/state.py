@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.moments import Moments
+from galore_fp8.kernels.update.moments import Moments
 from galore_fp8.optim.bases import Bases
 from galore_fp8.optim.shards import Shard, shard_of, whole_shape
 from galore_fp8.training.checkpoint.saved import Checkpoint, LazyMapping, join

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from galore_fp8.kernels.quantize import quantize
-from galore_fp8.kernels.quantized import BLOCK, E4M3, SQUARE_BLOCK
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, SQUARE_BLOCK
 from galore_fp8.nn import FP8Linear
 from galore_fp8.optim.shards import Shard, shard_of
 from galore_fp8.training.parallel.wire import Wire

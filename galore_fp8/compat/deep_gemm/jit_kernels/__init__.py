@@ -10,8 +10,8 @@ from galore_fp8.compat.deep_gemm.jit_kernels.utils import (
     get_m_alignment_for_contiguous_layout,
 )
 from galore_fp8.kernels import Quantized, blockwise_gemm, grouped_gemm, masked_grouped_gemm
-from galore_fp8.kernels.grouped_gemm import contiguous_grouped_gemm
-from galore_fp8.kernels.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.gemm.grouped import contiguous_grouped_gemm
 
 __all__ = [
     "ceil_div",

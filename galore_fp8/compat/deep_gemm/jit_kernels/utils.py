@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.kernels.language import ceil_div, round_up
-from galore_fp8.kernels.quantized import BLOCK
 
 __all__ = [
     "ceil_div",

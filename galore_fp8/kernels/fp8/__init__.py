@@ -1,0 +1,1 @@
+"""The blockwise FP8 format, and the kernels that write it."""

@@ -1,0 +1,1 @@
+"""Products of blockwise FP8 operands, dense and grouped."""

@@ -1,0 +1,1 @@
+"""The optimizer's kernels: they advance its state and update the weights."""
