@@ -14,19 +14,21 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from galore_fp8.training import schema
-from galore_fp8.training.config import Config
+from galore_fp8.training.config import KEY_TYPES, Config, unknown_key
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package, and a checkout has them beside it.
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_KEYS = schema.key_types(Config)
-_TEXT_KEYS = {key for key, hint in _KEYS.items() if str in (hint, *typing.get_args(hint))}
+_TEXT_KEYS = {key for key, hint in KEY_TYPES.items() if str in (hint, *typing.get_args(hint))}
+_LIST_KEYS = {key for key, hint in KEY_TYPES.items() if tuple[str, ...] in typing.get_args(hint)}
+# One pair of brackets around it all. Any others are those of a glob.
+_LIST = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\]")
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 _OVERRIDE = re.compile(r"(\+{0,2})([\w.]+)=(.*)", re.DOTALL)
 _KEY_FOR_A_PATH = {"data": "data.path", "model": "model.pretrained"}
 
-_BASE = schema.defaults(Config)
+_BASE = Config().to_dict()
 _BASE["data"]["path"] = MISSING  # An experiment that chooses no data must not get the sample in silence.
 ConfigStore.instance().store("base", _BASE)
 
@@ -56,9 +58,10 @@ def quote_text(arguments: Sequence[str], *, multirun: bool = False) -> list[str]
     quoted = []
     for argument in arguments:
         match = _OVERRIDE.fullmatch(argument)
-        if match and match[2] in _TEXT_KEYS and not match[3].startswith(("'", '"')):
-            values = match[3].split(",") if multirun and match[2] != "run_dir" else [match[3]]
-            argument = f"{match[1]}{match[2]}=" + ",".join(v if v == "null" else _quoted(v) for v in values)
+        if match and match[2] in _TEXT_KEYS | _LIST_KEYS and not match[3].startswith(("'", '"')):
+            prefix, key, text = match.groups()
+            values = _COMMA_OUTSIDE_BRACKETS.split(text) if multirun and key != "run_dir" else [text]
+            argument = f"{prefix}{key}=" + ",".join(_quote_value(key, value) for value in values)
         quoted.append(argument)
     return quoted
 
@@ -70,6 +73,16 @@ def plain_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ValueError(_explain(error)) from error
+
+
+def _quote_value(key: str, text: str) -> str:
+    listed = _LIST.fullmatch(text) if key in _LIST_KEYS else None
+    if listed is None:
+        return text if text == "null" else _quoted(text)
+    items = [item.strip() for item in listed[1].split(",")]
+    if any(item.startswith(("'", '"')) for item in items):
+        return text
+    return f"[{','.join(_quoted(item) for item in items if item)}]"
 
 
 def _quoted(text: str) -> str:
@@ -95,7 +108,7 @@ def _explain(error: Exception) -> str:
         groups = [folder.name for folder in CONFIG_DIR.iterdir() if folder.is_dir()]
         if match[1] in groups:
             return f"{match[1]}= chooses from a group, and this config has none; change its file instead"
-        return schema.unknown_key(match[1], [*_KEYS, *groups])
+        return unknown_key(match[1], [*KEY_TYPES, *groups])
     if match := re.search(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} gives several values; add -m to run each of them"
     if isinstance(error, OmegaConfBaseException) and error.full_key:

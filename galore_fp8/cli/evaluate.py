@@ -8,8 +8,7 @@ from typing import Any
 
 import yaml
 
-from galore_fp8.training import schema
-from galore_fp8.training.config import Config
+from galore_fp8.training.config import KEY_TYPES, Config
 
 _SOURCE_KEYS = ("path", "text_column", "sample_by", "name", "revision", "streaming")
 KEYS = (
@@ -58,7 +57,7 @@ def _setting(argument: str) -> tuple[str, Any]:
         raise ValueError(f"expected KEY=VALUE, such as data.path={argument}")
     if key not in KEYS:
         raise ValueError(f"eval does not take {key}; it takes {', '.join(KEYS)}")
-    hint = schema.key_types(Config)[key]
+    hint = KEY_TYPES[key]
     as_typed = str in (hint, *typing.get_args(hint)) and text != "null" and not text.startswith(("'", '"'))
     try:
         return key, text if as_typed else yaml.safe_load(text)

@@ -4,25 +4,39 @@ Nothing here imports torch, so a mistake is reported at once.
 """
 
 import dataclasses
+import difflib
+import json
+import typing
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from galore_fp8.training import schema
-from galore_fp8.training.schema import Count, Fraction, NonNegative, Positive, ProperFraction, Seed, Size
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 Auto = Literal["auto"]
+Names = Annotated[tuple[str, ...], Field(min_length=1)]
+Size = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+ProperFraction = Annotated[float, Field(ge=0, lt=1)]
+# Several times those of the largest published models. A slip of the keyboard must not fill the memory.
+Depth = Annotated[int, Field(ge=1, le=2**10)]
+Width = Annotated[int, Field(ge=1, le=2**16)]
+Length = Annotated[int, Field(ge=1, le=2**22)]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     pretrained: str | None = None
-    vocab_size: Size | None = None
-    hidden_size: Size = 128
-    intermediate_size: Size = 384
-    num_hidden_layers: Size = 2
-    num_attention_heads: Size = 4
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    vocab_size: Length | None = None
+    hidden_size: Width = 128
+    intermediate_size: Length = 384
+    num_hidden_layers: Depth = 2
+    num_attention_heads: Depth = 4
+    num_key_value_heads: Depth | None = None
+    head_dim: Width | None = None
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 10000.0
     rope_scaling: dict[str, Any] | None = None
@@ -48,11 +62,14 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    path: str | None = None
+    path: str | Names | None = None
     text_column: str | None = None
+    columns: Names | None = None
+    encoding: str | None = None
+    special_tokens: Literal["tokens", "text"] = "tokens"
     tokenizer: str | None = None
     sample_by: Literal["document", "paragraph", "line"] = "document"
-    validation_path: str | None = None
+    validation_path: str | Names | None = None
     validation_fraction: ProperFraction | None = None
     name: str | None = None
     revision: str | None = None
@@ -126,10 +143,10 @@ class OptimConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     steps: Size = 300
-    seq_len: Size = 128
-    micro_batch_size: Size = 8
-    grad_accum: Size | None = None
-    batch_size: Size | None = None
+    seq_len: Length = 128
+    micro_batch_size: Length = 8
+    grad_accum: Length | None = None
+    batch_size: Length | None = None
     clip: NonNegative | None = 1.0
     log_every: Size = 10
     eval_every: Count = 100
@@ -188,10 +205,11 @@ class LoggerConfig:
     name: str | None = None
 
 
+@with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
 @dataclass(frozen=True)
 class Config:
     run_dir: str | None = None
-    seed: Seed = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Literal["fp8", "bf16", "fp32"] = "fp8"
     deterministic: bool = False
     model: ModelConfig = ModelConfig()
@@ -218,7 +236,61 @@ class Config:
     @classmethod
     def from_dict(cls, values: Any) -> "Config":
         """Check nested plain values. Keys that are absent take their defaults."""
-        return schema.parse(cls, values)
+        try:
+            # Only in JSON does a strict check take a dict for a dataclass, and a list for a tuple.
+            return _VALIDATOR.validate_json(json.dumps(values, default=str))
+        except ValidationError as error:
+            raise ValueError(_explain(error)) from None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+
+def _key_types(section: type, prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, hint in typing.get_type_hints(section).items():
+        nested = dataclasses.is_dataclass(hint)
+        found |= _key_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}
+    return found
+
+
+_VALIDATOR = TypeAdapter(Config)
+_WORDING = {
+    "bool_type": "true or false", "int_type": "a whole number", "float_type": "a number",
+    "string_type": "text", "tuple_type": "a list", "too_short": "a longer list", "too_long": "a shorter list",
+    "dict_type": "a group of keys", "dataclass_type": "a group of keys",
+}  # fmt: skip
+KEY_TYPES = _key_types(Config)  # The type of each dotted key.
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}. The value of a key of the config stays whole."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        nested = isinstance(value, Mapping) and prefix + name not in KEY_TYPES
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat
+
+
+def unknown_key(key: str, known: Iterable[str] = KEY_TYPES) -> str:
+    nearest = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known)
+    return f"unknown key {key}" + (f"; did you mean {nearest[0]}?" if nearest else "")
+
+
+def _explain(error: ValidationError) -> str:
+    """The first mistake, in one line. pydantic reports it once for each type that the key may have."""
+    first = error.errors()[0]
+    if first["type"] == "value_error":  # from a __post_init__
+        return str(first["ctx"]["error"])
+    place = first["loc"][: 1 if first["loc"][:1] in [(key,) for key in KEY_TYPES] else 2]
+    key = ".".join(map(str, place)) or "a config"
+    if first["type"] == "unexpected_keyword_argument":
+        return unknown_key(key)
+    if first["type"] == "missing":
+        return f"{key} has too few values"
+    wanted = dict.fromkeys(
+        _WORDING.get(mistake["type"]) or mistake["msg"].removeprefix("Input should be ").replace("'", "")
+        for mistake in error.errors()
+        if mistake["loc"][: len(place)] == place
+    )
+    return f"{key} must be {' or '.join(wanted)}, not {first['input']!r}"

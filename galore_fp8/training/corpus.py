@@ -22,7 +22,7 @@ def load_on_all(config: Config, world: World) -> Corpus:
 
 def load_data(config: Config) -> Corpus:
     options = dataclasses.asdict(config.data)
-    del options["mask_documents"]
+    del options["mask_documents"], options["columns"], options["encoding"], options["special_tokens"]
     if config.data.tokenizer is None:
         pretrained = config.model.pretrained
         options["tokenizer"] = "bytes" if pretrained is None else open_once(pretrained).folder

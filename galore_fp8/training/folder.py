@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,6 +88,22 @@ def read_run(folder: str | Path) -> RunRecord:
         return RunRecord(**saved | typed)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"cannot read {file}: {error}") from error
+
+
+def divergence(folder: str | Path) -> str | None:
+    """Why the run's newest weights are ruined, or None if nothing says so."""
+    from galore_fp8.training.metrics import read_metrics
+
+    rows = read_metrics(Path(folder))
+    if not rows:
+        return None
+    losses = [rows[-1][name] for name in ("loss", "val_loss") if name in rows[-1]]
+    if None in losses:
+        return f"its loss is not finite at step {rows[-1]['step']}"
+    start = math.log(read_run(folder).model.vocab_size)
+    if min(losses) > start + max(2, start / 2):
+        return f"its loss rose from {start:.3g} to {min(losses):.3g} by step {rows[-1]['step']}"
+    return None
 
 
 def write_run(folder: Path, record: RunRecord) -> None:

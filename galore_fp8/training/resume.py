@@ -10,10 +10,9 @@ from typing import Any
 
 from galore_fp8.data import Corpus
 from galore_fp8.training.build import learning_rate, model_config
-from galore_fp8.training.config import Config
+from galore_fp8.training.config import Config, flatten
 from galore_fp8.training.corpus import save_tokenizer
 from galore_fp8.training.folder import CHECKPOINTS, RECORD, RESULT, TOKENIZER, RunRecord, read_run, write_run
-from galore_fp8.training.schema import flatten
 
 logger = logging.getLogger(__name__)
 

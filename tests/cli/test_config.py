@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from galore_fp8.cli.config import CONFIG_DIR, load_config
-from galore_fp8.training import schema
 from galore_fp8.training.build import model_config
-from galore_fp8.training.config import Config
+from galore_fp8.training.config import KEY_TYPES, Config
 
 GROUPS = ("model", "data", "optim", "precision", "parallel", "logger", "experiment")
 CHOICES = [f"{group}={file.stem}" for group in GROUPS for file in sorted((CONFIG_DIR / group).glob("*.yaml"))]
@@ -74,11 +73,15 @@ def test_the_residual_works_with_either_gradient(gradient, share):
         ("+train.stepz=1", "unknown key train.stepz"),
         ("optim=sgd", "optim=sgd does not exist; choose from adamw, galore"),
         ("precision=fp16", "choose from bf16, fp32, fp8"),
-        ("train.steps=-1", "train.steps must be a whole number of at least 1"),
-        ("train.steps=true", "train.steps must be"),
+        ("train.steps=-1", "train.steps must be greater than or equal to 1, not -1"),
+        ("train.steps=true", "train.steps must be a whole number, not True"),
+        ("model.hidden_size=1000000", "model.hidden_size must be less than or equal to 65536"),
+        ("model.num_hidden_layers=100000000", "model.num_hidden_layers must be less than or equal to 1024"),
+        ("data.path=[]", "data.path must be text or a longer list"),
+        ("seed=x", "seed must be a whole number, not 'x'"),
         ("train.cuda_graph=maybe", "train.cuda_graph must be true or false or auto"),
         ("optim.lr=nan", "optim.lr must be"),
-        ("optim.betas=[0.9]", "optim.betas must be a list of 2"),
+        ("optim.betas=[0.9]", "optim.betas has too few values"),
         ("model.num_attention_heads=5", "model.num_attention_heads=5 does not divide"),
         ("model.num_key_value_heads=3", "model.num_key_value_heads=3 does not divide"),
         ("optim.refresh=svd", "needs optim.gradient=full"),
@@ -89,7 +92,7 @@ def test_the_residual_works_with_either_gradient(gradient, share):
         ("text.txt", "data.path='my text.txt'"),
         ("run_dir=${nothing}", "run_dir"),
         ("run_dir=", "run_dir is empty"),
-        ("data.sample_by=word", "data.sample_by must be document or paragraph or line"),
+        ("data.sample_by=word", "data.sample_by must be document, paragraph or line"),
         ("data=texts/mine.txt", "choose from c4, moby_dick, random, or set data.path=texts/mine.txt"),
         ("model=someone/llama", "or set model.pretrained=someone/llama"),
     ],
@@ -100,9 +103,24 @@ def test_a_mistake_gets_one_line(overrides, message):
     assert "\n" not in str(caught.value)
 
 
-@given(st.text("aé中 ,=:[]{}()*?\\/'\"#-.019", min_size=1).filter(lambda text: text[0] not in "'\""))
+@given(st.text("aé中 ,=:[]{}()*?\\/'\"#-.019", min_size=1).filter(lambda text: text[0] not in "'\"["))
 def test_any_path_arrives_as_typed(path):
     assert load_config([f"data.path={path}"]).data.path == path
+
+
+@pytest.mark.parametrize(
+    ("typed", "path"),
+    [
+        ("[a.txt, my é.txt]", ("a.txt", "my é.txt")),
+        ("['a,b.txt',c.txt]", ("a,b.txt", "c.txt")),
+        ("[[ab]*.txt,7]", ("[ab]*.txt", "7")),
+        ("[ab]*.txt", "[ab]*.txt"),
+        ("[ab]*.[ch]", "[ab]*.[ch]"),
+    ],
+)
+def test_brackets_around_it_all_make_a_list_and_any_others_a_glob(typed, path):
+    data = load_config([f"data.path={typed}", f"data.validation_path={typed}", "data.columns=[1,text]"]).data
+    assert (data.path, data.validation_path, data.columns) == (path, path, ("1", "text"))
 
 
 def test_text_may_be_quoted_null_or_interpolated():
@@ -126,4 +144,4 @@ def test_a_folder_of_ones_own_adds_choices(tmp_path):
 
 def test_the_docs_list_every_key():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
-    assert [key for key in schema.key_types(Config) if f"`{key}`" not in page] == []
+    assert [key for key in KEY_TYPES if f"`{key}`" not in page] == []

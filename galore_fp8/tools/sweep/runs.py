@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from galore_fp8.training import folder as files
+from galore_fp8.training.config import flatten
 from galore_fp8.training.metrics import Row, read_metrics
-from galore_fp8.training.schema import flatten
 
 VERSION = 1
 TRIAL = "trial.json"
