@@ -30,8 +30,8 @@ except ImportError:
     HAS_TRITON = False
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
-    return (numerator + denominator - 1) // denominator
+def ceil_div(x: int, y: int) -> int:
+    return (x + y - 1) // y
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 
@@ -9,7 +11,10 @@ from galore_fp8.compat.deep_gemm import (
     per_block_cast_to_fp8,
     per_token_cast_to_fp8,
 )
-from galore_fp8.compat.deep_gemm.jit_kernels.utils import get_m_alignment_for_contiguous_layout
+from galore_fp8.compat.deep_gemm.jit_kernels.utils import (
+    get_m_alignment_for_contiguous_layout,
+    get_tma_aligned_size,
+)
 from galore_fp8.kernels import Quantized
 from tests.support.accuracy import randn
 from tests.support.blockwise import ROWS, SQUARES, UNTOUCHED, assert_product, exact, spread
@@ -140,6 +145,32 @@ def test_calc_diff():
     assert calc_diff(0 * x, 0 * x) == 0 and calc_diff(x, x * torch.nan).isnan()
 
 
+PARAMETERS = {
+    "bench_kineto": "fn kernel_names num_tests suppress_kineto_output trace_path flush_l2 "
+    "with_multiple_kernels",
+    "calc_diff": "x y",
+    "ceil_div": "x y",
+    "gemm_fp8_fp8_bf16_nt": "lhs rhs out",
+    "get_col_major_tma_aligned_tensor": "x",
+    "get_m_alignment_for_contiguous_layout": "",
+    "get_tma_aligned_size": "x element_size",
+    "k_grouped_wgrad_gemm_fp8_fp8_fp32_nt": "lhs rhs out batch_sizes",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous": "lhs rhs out m_indices",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_masked": "lhs rhs out masked_m expected_m",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_offset": "lhs rhs offsets out expected_m",
+    "per_block_cast_to_fp8": "x",
+    "per_token_cast_to_fp8": "x",
+    "wgrad_gemm_fp8_fp8_fp32_nt": "lhs rhs out",
+}
+
+
+def test_every_function_takes_deep_gemms_arguments_by_name_or_position():
+    for function in [get_tma_aligned_size, *(getattr(deep_gemm, name) for name in deep_gemm.__all__)]:
+        parameters = inspect.signature(function).parameters
+        assert list(parameters) == PARAMETERS[function.__name__].split()
+        assert all(parameter.kind == parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
+
+
 def test_bench_kineto_finds_our_kernels():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     (x, weight), out = inputs([70], [], device), untouched(70, N, device=device)
@@ -149,7 +180,7 @@ def test_bench_kineto_finds_our_kernels():
         deep_gemm.gemm_fp8_fp8_bf16_nt(lhs, rhs, out)
 
     assert bench_kineto(call, "fp8_gemm", suppress_kineto_output=True) > 0
-    first, second = bench_kineto(call, ("fp8_gemm", "fp8_wgrad_gemm"), num_tests=2)
+    first, second = bench_kineto(call, kernel_names=("fp8_gemm", "fp8_wgrad_gemm"), num_tests=2)
     assert first == second > 0
 
 

@@ -45,20 +45,19 @@ def calc_diff(x: Tensor, y: Tensor) -> Tensor:
 
 def bench_kineto(
     fn: Callable[[], object],
-    kernel_name: str | tuple[str, ...],
-    suppress_kineto_output: bool = False,
-    *,
+    kernel_names: str | tuple[str, ...],
     num_tests: int = 30,
+    suppress_kineto_output: bool = False,
     trace_path: str | None = None,
     flush_l2: bool = True,
     with_multiple_kernels: bool = False,
 ) -> float | tuple[float, ...]:
-    """The mean GPU seconds of a launch by `fn` whose name contains `kernel_name`; a tuple for a tuple.
+    """The mean GPU seconds of a launch by `fn` whose name contains `kernel_names`; a tuple for a tuple.
 
     With no GPU there are no kernels, and it is the time of a whole call. `suppress_kineto_output` and
     `with_multiple_kernels` change nothing: this prints nothing, and several kernels may always match.
     """
-    names = (kernel_name,) if isinstance(kernel_name, str) else kernel_name
+    names = (kernel_names,) if isinstance(kernel_names, str) else kernel_names
     fn()
     if torch.cuda.is_available():
         kernels = _profile(fn, num_tests, flush_l2, trace_path)
@@ -68,7 +67,7 @@ def bench_kineto(
         for _ in range(num_tests):
             fn()
         seconds = ((time.perf_counter() - start) / num_tests,) * len(names)
-    return seconds[0] if isinstance(kernel_name, str) else seconds
+    return seconds[0] if isinstance(kernel_names, str) else seconds
 
 
 def _profile(fn: Callable[[], object], calls: int, flush_l2: bool, trace_path: str | None) -> list[Any]:
