@@ -67,12 +67,20 @@ def noise_bits(key, streams, slot, index, purpose: tl.constexpr):
 
 @triton.jit
 def round_to(value, dtype: tl.constexpr, key, streams, slot, index, purpose: tl.constexpr):
-    """`value` as `dtype`: stochastically if that is BF16 and there are streams, else to nearest."""
+    """`value` as `dtype`: stochastically if that has 16 bits and there are streams, else to nearest."""
     if dtype == tl.bfloat16 and streams is not None:
         bits = value.to(tl.uint32, bitcast=True) + (noise_bits(key, streams, slot, index, purpose) >> 16)
         # The carry out of a NaN's payload would make a zero of it.
         bits = tl.where(value == value, bits >> 16, 0x7FC0)
         rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif dtype == tl.float16 and streams is not None:
+        # fp16 is no prefix of fp32, so count in its spacing: 2⁻¹⁰ of the power of two, and at least 2⁻²⁴.
+        exponent = tl.maximum((value.to(tl.int32, bitcast=True) >> 23) & 255, 113) - 10
+        steps = value * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        whole = tl.floor(steps)
+        threshold = (noise_bits(key, streams, slot, index, purpose) >> 8).to(tl.float32) * 2.0**-24
+        whole = tl.where(steps - whole > threshold, whole + 1, whole)
+        rounded = (whole * (exponent << 23).to(tl.float32, bitcast=True)).to(tl.float16)
     else:
         rounded = value.to(dtype)
     return rounded
@@ -97,10 +105,15 @@ def noise_reference(like: Tensor, seeds: Seeds | None, purpose: int) -> Tensor:
 
 def round_reference(value: Tensor, dtype: torch.dtype, seeds: Seeds | None, purpose: int = 0) -> Tensor:
     """`round_to` on an fp32 tensor."""
-    if dtype != torch.bfloat16 or seeds is None:
+    if dtype == torch.float32 or seeds is None:
         return value.to(dtype)
-    bits = value.contiguous().view(torch.int32) + (noise_reference(value, seeds, purpose) >> 16)
-    return torch.where(value.isnan(), 0x7FC0, bits >> 16).to(torch.int16).view(torch.bfloat16)
+    bits, noise = value.contiguous().view(torch.int32), noise_reference(value, seeds, purpose)
+    if dtype == torch.bfloat16:
+        return torch.where(value.isnan(), 0x7FC0, (bits + (noise >> 16)) >> 16).to(torch.int16).view(dtype)
+    spacing = ((((bits >> 23) & 255).clamp(min=113) - 10) << 23).view(torch.float32)
+    steps = value / spacing
+    whole = steps.floor()
+    return ((whole + (steps - whole > (noise >> 8) * 2.0**-24)) * spacing).to(dtype)
 
 
 def seeds_of(seeds: Seeds | None, slot: int) -> Seeds | None:

@@ -55,14 +55,17 @@ def test_adamw_over_mixed_shapes_and_layouts(device, storage):
         torch.testing.assert_close(param.double(), exact, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("storage", [torch.bfloat16, "8bit"])
-def test_rounding_is_the_references_whatever_shares_the_launch(device, storage):
+@pytest.mark.parametrize(
+    ("dtype", "storage"),
+    [(torch.bfloat16, torch.bfloat16), (torch.bfloat16, "8bit"), (torch.float16, torch.float32)],
+)
+def test_rounding_is_the_references_whatever_shares_the_launch(device, dtype, storage):
     # Every operation before the rounding is exact with these numbers, so only the noise could differ.
     options = {"step_size": 2**-12, "decay": 0.0, "betas": (0.5, 0.75), "eps": 0.0}
     grad = (randn(3, 9, 70, device=device) * 100).round() + 0.5
 
     def run(slots):
-        params = [torch.full((3, 9, 70), 1.5, dtype=torch.bfloat16, device=device) for _ in slots]
+        params = [torch.full((3, 9, 70), 1.5, dtype=dtype, device=device) for _ in slots]
         moments = [Moments.zeros(grad.shape, storage, device) for _ in slots]
         streams = torch.tensor(slots, dtype=torch.int32, device=device)
         adamw_update(params, [grad] * len(slots), moments, seeds=Seeds(2**40, streams), **options)
@@ -107,8 +110,9 @@ def test_small_moments_follow_fp32_on_an_embeddings_gradients(real_device, stora
     assert (small.to_float()[1] / exact.to_float()[1]).mean().item() == pytest.approx(1, abs=0.03)
 
 
-def test_updates_far_below_a_bf16_step_survive_on_average(real_device):
-    param = torch.ones(1 << 14, dtype=torch.bfloat16, device=real_device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_updates_far_below_a_16_bit_step_survive_on_average(real_device, dtype):
+    param = torch.ones(1 << 14, dtype=dtype, device=real_device)
     moments = Moments.zeros(param.shape, torch.float32, real_device)
     for step in range(50):
         adamw_update(

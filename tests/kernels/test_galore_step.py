@@ -54,6 +54,20 @@ def test_fp16_factors_with_fp32_state(device, kernel):
     assert errors_of_step(tensors, True, kernel=kernel).max() < 1e-3
 
 
+@pytest.mark.parametrize(("kernel", "side"), [("hybrid", "left"), ("fused", "right")])
+def test_an_fp16_weight_keeps_small_updates_and_draws_new_noise_each_step(device, kernel, side):
+    grad = torch.ones(64, 64, dtype=torch.float16, device=device)
+    param, proj, moments = grad * 1.5, torch.eye(64).to(grad), torch.ones(2, 64, 64, device=device)
+    for _ in range(4):
+        twin = param.clone()
+        for weight in (param, twin):
+            galore_adam_step(grad, proj, *moments, weight, step_size=2**-13, kernel=kernel, side=side)
+        assert torch.equal(param, twin)
+    moves = (1.5 - param.double()) * 2**10  # binomial: four draws of one in eight
+    assert moves.mean().item() == pytest.approx(4 / 8, rel=0.1)
+    assert moves.var().item() == pytest.approx(4 / 8 * 7 / 8, rel=0.25)
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_bf16_gradient_with_an_fp32_basis_loses_nothing(device, kernel):
     tensors = problem(64, 48, 16, device)

@@ -45,6 +45,18 @@ def test_stochastic_rounding_is_the_references_and_keeps_nan(device):
     assert torch.stack(weights).isnan().sum() == 233
 
 
+def test_fp16_rounding_is_the_references_from_the_subnormals_up(device):
+    weights, left, right = problem(2, 40, 72, 16, device, torch.float16, torch.float16)
+    sizes = 2.0 ** torch.arange(-27, 13, device=device)[:, None]
+    weights, left, right = [(weight * sizes).half() for weight in weights], left.round(), right.round()
+    weights[0][0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    seeds = Seeds(11, torch.tensor([8, 3], dtype=torch.int32, device=device))
+    exact = torch.stack(weights).float() - 2**-28 * (left.double() @ right.double()).float()
+    low_rank_update(weights, left, right, step_size=2**-28, seeds=seeds)
+    expected = round_reference(exact, torch.float16, seeds)
+    torch.testing.assert_close(torch.stack(weights), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_gain_only_decides_whether_to_step(device):
     weights, left, right = problem(2, 32, 48, 16, device)
     before = torch.stack(weights)

@@ -36,8 +36,9 @@ def recode():
     store_moments(moments, *load_moments(moments), GUARDED["gain"])
 
 
-def update(N=2048, rank=512, residual=False, band=None):
-    weights, left, right = list(empty(2, 2048, N)), empty(2, 2048, rank), empty(2, rank, N)
+def update(N=2048, rank=512, residual=False, band=None, dtype=BF16):
+    weights, left, right = (empty(2, *shape, dtype=dtype) for shape in [(2048, N), (2048, rank), (rank, N)])
+    weights = list(weights)
     terms = residual_terms(weights, left, right, side="right", boost=1) if residual else None
     low_rank_update(weights, left, right, step_size=0.1, residual=terms, band=band, **GUARDED)
 
@@ -63,6 +64,8 @@ EVERYWHERE = {
 }
 ON_HOPPER = EVERYWHERE | {
     "ragged update": functools.partial(update, N=5461),
+    "fp16 update": functools.partial(update, dtype=torch.float16),
+    "fp16 step": functools.partial(step, 1024, 1024, 128, torch.float16),
     "residual": functools.partial(update, residual=True),
     "split bf16 step": functools.partial(step, 1024, 1024, 128, BF16),
     "wide bf16 step": functools.partial(step, 11008, 1024, 1024, BF16),

@@ -20,6 +20,7 @@ from galore_fp8.kernels.product.operands import (
     tf32_matmuls,
 )
 from galore_fp8.kernels.product.tiles import down_tiles, update_tiles
+from galore_fp8.kernels.rounding import Seeds, checked_streams, round_reference
 from galore_fp8.kernels.update.adam import advance, advance_reference
 
 _KERNELS = ("auto", "hybrid", "fused", "reference")
@@ -147,15 +148,26 @@ def _fused_is_faster(grad: Tensor, basis: Tensor, allow_tf32: bool) -> bool:
     return grad.numel() < 2**25 if in_16_bits else grad.stride(1) == 1
 
 
-def _step_reference(
-    grad: Tensor, basis: Tensor, first: Tensor, second: Tensor, param: Tensor,
-    step_size: float, betas: tuple[float, float], eps: float,
-) -> None:  # fmt: skip
+def _update_reference(
+    grad: Tensor, basis: Tensor, first: Tensor, second: Tensor, betas: tuple[float, float], eps: float
+) -> Tensor:
+    """Advance the moments, and return N Q [L, S] in fp32."""
     projected = fp32_product(grad, basis.mT)
     new_first, new_second, direction = advance_reference(projected, first.float(), second.float(), betas, eps)
     first.copy_(new_first)
     second.copy_(new_second)
-    param.copy_(param.float() - step_size * fp32_product(direction, basis))
+    return fp32_product(direction, basis)
+
+
+def _seeds(param: Tensor, first: Tensor) -> Seeds | None:
+    """For an fp16 `param`. The step has no count, so its state seeds it.
+
+    Replicas then round alike, and each replay of a CUDA graph draws new noise.
+    """
+    if param.dtype != torch.float16:
+        return None
+    weights, moments = (x.sum(dtype=torch.float32).view(torch.int32) for x in (param, first))
+    return Seeds(0, (weights * 31 + moments).reshape(1))
 
 
 @opaque("galore_adam_step", mutates=("first", "second", "param"))
@@ -167,13 +179,17 @@ def _step(
         return
     views = (grad, proj, first, second) if right else (grad.mT, proj.mT, first.mT, second.mT)
     with torch.no_grad():
+        seeds = _seeds(param, first)
         if kernel == "reference" or tier(grad.device) < Tier.TRITON:
-            _step_reference(*views, param if right else param.mT, step_size, (beta1, beta2), eps)
+            update = _update_reference(*views, (beta1, beta2), eps)
+            updated = param.float() - step_size * (update if right else update.mT)
+            param.copy_(round_reference(updated, param.dtype, seeds))
             return
         fused = _fused_is_faster(views[0], views[1], allow_tf32) if kernel == "auto" else kernel == "fused"
         direction = _direction(*views, (beta1, beta2), eps, fused, allow_tf32)
         a, b = projection_operands(*((direction, proj.mT) if right else (proj, direction)), allow_tf32)
-        launch_product(a, b, [param], update_tiles(a, b, param), alpha=-step_size, source=param)
+        tiles, streams = update_tiles(a, b, param), checked_streams(seeds, 1, param.device)
+        launch_product(a, b, [param], tiles, alpha=-step_size, source=param, streams=streams)
 
 
 def galore_adam_step(
@@ -193,7 +209,8 @@ def galore_adam_step(
     """Update `exp_avg`, `exp_avg_sq` and `param` in place from the gradient G [M, N].
 
     R = G Qᵀ or Pᵀ G goes into Adam's moments, and `param -= step_size * (N Q or P N)` with
-    N = m/(√v + eps). Each tensor is fp32, BF16 or fp16, with any strides.
+    N = m/(√v + eps). Each tensor is fp32, BF16 or fp16, with any strides. An fp16 `param` is rounded
+    stochastically.
 
     Args:
         proj: Q [r, N] on the right side, P [M, r] on the left.

@@ -61,7 +61,7 @@ def low_rank_update(
         left, right: [n, M, r] and [n, r, N], of any strides. Two of one 16-bit type are multiplied in it,
             several times as fast as any other pair, which is multiplied in fp32.
         gain: Nothing changes if it is not finite. It scales nothing here: Adam has already applied it.
-        seeds: Round BF16 weights stochastically.
+        seeds: Round 16-bit weights stochastically.
         residual: What `residual_terms` returned.
         band: Where a factor ends in lines of the identity. It saves time, and changes no finite result.
     """
