@@ -6,7 +6,7 @@ import torch
 
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
-from galore_fp8.smoke import preflight, trial
+from galore_fp8.smoke import preflight, probe
 from galore_fp8.tools.estimate import OVERHEAD, estimate, model_without_data
 from galore_fp8.tools.sizes import Sizes
 from galore_fp8.training.build import build
@@ -93,15 +93,15 @@ def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkey
     pytest.importorskip("triton")
     from tests.tools.dry_run import dry_run
 
-    def take_the_memory_only(self, measure=trial.Trial.error):
+    def take_the_memory_only(self, measure=probe.Trial.error):
         measure(self)
         return 0.0
 
-    monkeypatch.setattr(trial, "CPU_TOKENS", trial.GPU_TOKENS)
+    monkeypatch.setattr(probe, "CPU_TOKENS", probe.GPU_TOKENS)
     monkeypatch.setattr(
-        trial.Setting, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
+        probe.Setting, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
     )
-    monkeypatch.setattr(trial.Trial, "error", take_the_memory_only)
+    monkeypatch.setattr(probe.Trial, "error", take_the_memory_only)
     overrides = ["experiment=7b_24gb", f"optim.rank={rank}", "model.num_hidden_layers=2"]
     with dry_run() as allocations:
         run = build(load_config(overrides))
