@@ -45,8 +45,9 @@ class Monitor:
         self._peak_flops = peak_flops(run.world.device)
 
         main, config = run.world.is_main, run.config
+        wanted = main and config.logger.backend == "wandb"
+        self._wandb = Wandb(config, folder, wandb_id, step) if wanted else None  # before rows are dropped
         self._file = MetricsFile(folder, step) if main else None
-        self._wandb = Wandb(config, folder, wandb_id) if main and config.logger.backend == "wandb" else None
         self._bar = tqdm(
             total=config.train.steps,
             initial=step,
@@ -62,6 +63,8 @@ class Monitor:
         self._bar.close()
         if self._wandb is not None:
             self._wandb.close(failed=error is not None)
+        if error is None:
+            self.run.world.setup.max(0)  # A rank that left now would have only seconds to wait for the first.
 
     def logs(self, step: int) -> bool:
         train = self.run.config.train
