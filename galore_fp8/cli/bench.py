@@ -63,6 +63,9 @@ def main(argv: list[str]) -> int:
     for name in options.names:
         if name not in _ALL:
             raise ValueError(f"unknown benchmark {name!r}; choose from {', '.join(_ALL)}")
+    from galore_fp8.training.device import choose_device  # torch takes seconds to load
+
+    choose_device()  # A GPU that cannot be used is one error, not one for each benchmark.
     options.out.mkdir(parents=True, exist_ok=True)
 
     status = 0
@@ -87,9 +90,9 @@ def _train(argv: list[str]) -> int:
 def _run(name: str, folder: Path, quick: bool) -> None:
     import torch  # takes seconds, which --help should not wait for
 
-    from galore_fp8.training.device import device_name
+    from galore_fp8.training.device import choose_device, device_name
 
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    device = choose_device()
     module, start = import_module(f"galore_fp8.tools.bench.{name}"), time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

@@ -27,6 +27,9 @@ def main(argv: list[str]) -> int:
     folder = arguments.out.expanduser()
     rows = results.read_rows(folder)
     jobs = [] if arguments.plot_only else plan_jobs(arguments.cases, arguments.steps, arguments.profile)
+    from galore_fp8.training.device import choose_device  # torch takes seconds to load
+
+    choose_device()  # A GPU that cannot be used is one error, not one for each job.
     folder.mkdir(parents=True, exist_ok=True)
 
     started, fresh = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), []
@@ -76,8 +79,10 @@ def plan_jobs(words: list[str], steps: int, profile: bool) -> list[Job]:
 def _default_workloads() -> tuple[str, ...]:
     import torch
 
+    from galore_fp8.training.device import choose_device
+
     torch.cuda.empty_cache()  # This process may have run the kernels' benchmarks.
-    return GPU_DEFAULT if torch.cuda.is_available() else CPU_DEFAULT
+    return GPU_DEFAULT if choose_device().type == "cuda" else CPU_DEFAULT
 
 
 def _check(kind: str, name: str, known: list[str]) -> None:

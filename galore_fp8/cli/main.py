@@ -10,6 +10,7 @@ from pathlib import Path
 
 from galore_fp8 import __version__
 from galore_fp8.errors import TrainingError
+from galore_fp8.training.launch import is_first_to_report
 
 # Each module has `main(argv) -> exit status`.
 COMMANDS = {
@@ -35,7 +36,8 @@ def main(argv: list[str] | None = None) -> int:
     except (ValueError, OSError, TrainingError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        print("error:", *(line.strip() for line in str(error).splitlines()), file=sys.stderr)
+        if is_first_to_report(str(error)):
+            print("error:", *(line.strip() for line in str(error).splitlines()), file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         return 130

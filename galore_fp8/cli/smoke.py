@@ -36,13 +36,9 @@ def _smoke(config: Config) -> int:
 
     from galore_fp8.smoke import checks, run_check
     from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
-    from galore_fp8.training.device import device_name, usable_precision
+    from galore_fp8.training.device import choose_device, device_name, usable_precision
 
-    device = (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    device = choose_device()
     model, fp8 = _model_sizes(config), usable_precision(config.precision, device) == "fp8"
     print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
     rows, faults = [["kernel", "sizes", "path", "error", "allowed", "time", "result"]], []

@@ -16,7 +16,7 @@ from galore_fp8.ops import reuse_weights
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
-from galore_fp8.training.device import usable_precision
+from galore_fp8.training.device import choose_device, usable_precision
 from galore_fp8.training.folder import TOKENIZER, read_run
 
 
@@ -62,7 +62,7 @@ def _held_out(config: Config, tokenizer: Path) -> Corpus:
 
 
 def _empty_model(sizes: LlamaConfig, config: Config) -> Llama:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = choose_device()
     with torch.device("meta"):
         model = Llama(sizes)
     if usable_precision(config.precision, device) == "fp8":

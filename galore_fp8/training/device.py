@@ -1,26 +1,67 @@
-"""The settings of the process that concern its GPU, and what is known of that GPU."""
+"""Choosing the process's device, the settings that concern it, and what is known of it."""
 
 import contextlib
 import logging
 import os
+import shutil
+import subprocess
+import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from galore_fp8.errors import TrainingError
-from galore_fp8.kernels.dispatch import supports_fp8
+from galore_fp8.kernels.dispatch import Tier, supports_fp8, tier
 from galore_fp8.training.config import Config
-from galore_fp8.training.parallel import World
+
+if TYPE_CHECKING:
+    from galore_fp8.training.parallel import World
 
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
+_DEVICE_FILES = Path("/dev")
 # Dense BF16 TFLOP/s from the data sheets. The first entry found in a card's name counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "H800 PCIe": 756,
     "H800": 989, "H20": 148, "GB200": 2500, "B200": 2250, "A100": 312, "L40S": 362, "L40": 181, "L4": 121,
     "RTX 4090": 165, "RTX 5090": 209,
 }  # fmt: skip
+
+
+def choose_device() -> torch.device:
+    """The current GPU; or the CPU, where the user asks for it or the machine has no NVIDIA card."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        return torch.device("cpu")
+    # Unlike torch, the device files know of a card whatever the driver's age and torch's build.
+    cards = torch.cuda.is_available() or torch.cuda.device_count() or any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+    if not cards:
+        return torch.device("cpu")
+    try:
+        device = torch.device("cuda", torch.cuda.current_device())
+    except (AssertionError, RuntimeError) as error:  # The former is from a torch built without CUDA.
+        raise ValueError(
+            f"this machine has an NVIDIA card that torch {torch.__version__} cannot use "
+            f"(CUDA_VISIBLE_DEVICES= asks for the CPU): {error}"
+        ) from error
+    if tier(device) >= Tier.TRITON:
+        _require_compiler()
+    return device
+
+
+def _require_compiler() -> None:
+    """Triton builds a Python extension to launch its kernels, with the compiler that is looked for here."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    compiler = next(filter(shutil.which, names), None)
+    if compiler is None:
+        raise ValueError("the GPU's kernels need a C compiler: install gcc or clang, or name one in CC")
+    command = [compiler, "-E", "-I", sysconfig.get_path("include", "posix_prefix"), "-"]
+    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
+        package = f"python{sysconfig.get_python_version()}-dev"
+        raise ValueError(f"the GPU's kernels need Python.h, which {compiler} cannot read: install {package}")
 
 
 def configure_torch(config: Config) -> None:
@@ -62,7 +103,7 @@ def peak_flops(device: torch.device) -> float | None:
     return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if card in name), None)
 
 
-def peak_memory_gib(world: World) -> float | None:
+def peak_memory_gib(world: "World") -> float | None:
     """The most that any rank has reserved. Every rank must call."""
     if world.device.type != "cuda":
         return None

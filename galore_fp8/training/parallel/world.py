@@ -3,8 +3,10 @@
 import atexit
 import contextlib
 import functools
+import logging
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,11 +16,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from galore_fp8.errors import TrainingError
+from galore_fp8.training.device import choose_device
+
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 # One rank may tokenize a corpus for hours while the others wait. A dead one still closes its sockets.
 _PATIENCE = timedelta(days=2)
 _LEAVE_SECONDS = 20
+_NAME_THE_INTERFACE = "set GLOO_SOCKET_IFNAME to the network interface that joins the nodes"
 
 
 @dataclass(frozen=True)
@@ -110,18 +118,12 @@ class World:
                 self.setup.max(0)
 
 
-def join_world(device: str = "auto", timeout_minutes: float = 30) -> World:
-    """Join the ranks that the launcher started, if one did. `device` is "auto", "cpu" or "cuda"."""
-    if device == "auto":
-        wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-        device = "cuda" if torch.cuda.is_available() and not wants_cpu else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("a GPU was asked for, but torch finds none")
-    if "LOCAL_RANK" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        return _join_launched(device, timedelta(minutes=timeout_minutes))
-    return World(
-        torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
-    )
+def join_world(timeout_minutes: float = 30) -> World:
+    """Join the ranks that the launcher started, if one did."""
+    size = int(os.environ.get("WORLD_SIZE", 0))
+    if size > 1 or (size == 1 and "LOCAL_RANK" in os.environ):
+        return _join_launched(size, timedelta(minutes=timeout_minutes))
+    return World(choose_device())
 
 
 def ensure_process_group(world: World) -> None:
@@ -133,27 +135,61 @@ def ensure_process_group(world: World) -> None:
 
 
 @functools.cache
-def _join_launched(device: str, timeout: timedelta) -> World:
+def _join_launched(size: int, timeout: timedelta) -> World:
     """The groups last as long as the process: they cannot be made twice at one address."""
     from accelerate.state import PartialState
 
-    # NCCL refuses two ranks on one card.
-    own_cards = device == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-    state = PartialState(cpu=device == "cpu", backend="nccl" if own_cards else "gloo", timeout=timeout)
-    launched = int(os.environ.get("WORLD_SIZE", 1))
-    if state.num_processes != launched:
-        raise ValueError(f"{launched} processes were launched, but this one has joined {state.num_processes}")
-    atexit.register(_leave)
-    limits = (timeout, _PATIENCE, timeout) if launched > 1 else ()
-    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
+    on_node, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if cards and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % cards)
+    device = choose_device()
+    on_cpu = device.type == "cpu"
+    _check_environment(size, on_cpu)
+    backend = "gloo" if on_cpu or on_node > cards else "nccl"  # NCCL refuses two ranks on one card.
+    try:
+        state = PartialState(cpu=on_cpu, backend=backend, timeout=timeout)
+        atexit.register(_leave)
+        limits = (timeout, _PATIENCE, timeout) if size > 1 else ()
+        groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
+    except RuntimeError as error:
+        advice = "" if on_node == size else f" (check MASTER_ADDR, or {_NAME_THE_INTERFACE})"
+        raise TrainingError(f"the ranks cannot meet{advice}: {error}") from error
+    if state.num_processes != size:
+        raise ValueError(f"{size} processes were launched, but this one has joined {state.num_processes}")
+    logger.info("ranks: %d, joined by %s", size, backend)
+    if backend == "gloo" and not on_cpu:
+        logger.warning("%d ranks share %d visible GPU(s), which is slower than one on each", on_node, cards)
     channels = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # every rank is a member
-    # accelerate's CPU is cpu:0, which equals no tensor's device.
-    place = torch.device("cpu") if device == "cpu" else state.device
-    return World(place, state.process_index, launched, True, *channels)
+    return World(device, state.process_index, size, True, *channels)
+
+
+def _check_environment(size: int, on_cpu: bool) -> None:
+    """Refuse what would otherwise end in a traceback, or in a wait until the timeout."""
+    needed = ["RANK", "MASTER_ADDR", *([] if on_cpu else ["LOCAL_RANK", "MASTER_PORT"])]
+    if missing := [name for name in needed if name not in os.environ]:
+        raise ValueError(
+            f"WORLD_SIZE={size} is set without {', '.join(missing)}: start the ranks with "
+            "`make train NPROC=n`, `accelerate launch` or `torchrun`, or unset WORLD_SIZE"
+        )
+    # gloo tells the other ranks whatever address its own host's name resolves to.
+    if int(os.environ.get("LOCAL_WORLD_SIZE", size)) < size and "GLOO_SOCKET_IFNAME" not in os.environ:
+        host = socket.gethostname()
+        if _is_loopback(host) and not _is_loopback(os.environ["MASTER_ADDR"]):
+            raise ValueError(
+                f"{host} resolves to loopback, which no other node reaches: {_NAME_THE_INTERFACE}"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return socket.gethostbyname(host).startswith("127.")
+    except OSError:
+        return False
 
 
 def _leave() -> None:
     # After a failure NCCL may wait for the other ranks for ever. The alarm then ends this one, and the job.
+    # The ranks of a run that has not failed come here together: they wait for the first to close its logs.
     signal.alarm(_LEAVE_SECONDS)
     if dist.is_initialized():
         dist.destroy_process_group()
