@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -24,7 +25,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Workers take whole files in turn. They end together only if the long files do not come last.
+SLOW_FIRST = (
+    "test_interpreter",
+    "test_launch",
+    "_compile",
+    "/reliability/",
+    "/parallel/",
+    "/tools/",
+    "/training/",
+)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put first the files with the most tests.
+
+
+def place_in_line(item):
+    file = item.nodeid.partition("::")[0]
+    return next((place for place, part in enumerate(SLOW_FIRST) if part in file), len(SLOW_FIRST))
+
+
 def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # No later collection need walk all that has been imported.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=place_in_line)
     # Triton picks compiler or interpreter at import, so test_interpreter.py starts a process for the latter.
     elsewhere = [item for item in items if bool(item.get_closest_marker("interpreter")) != INTERPRETED]
     config.hook.pytest_deselected(items=elsewhere)

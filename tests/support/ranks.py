@@ -1,5 +1,6 @@
 """Real processes that join over loopback. They are forked from a server that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -12,8 +13,8 @@ import torch
 
 PATIENCE = 180
 _PRELOAD = [
-    "pytest", "accelerate", "torch._dynamo", "galore_fp8.cli.train", "galore_fp8.training.loop",
-    "galore_fp8.training.parallel.fsdp",
+    "pytest", "accelerate.commands.launch", "torch._dynamo", "torch.distributed.run", "galore_fp8.cli.train",
+    "galore_fp8.training.parallel.fsdp", "tests.support.small_runs",
 ]  # fmt: skip
 
 
@@ -37,8 +38,8 @@ class Ranks:
         context.set_forkserver_preload(_PRELOAD)
         self._folder = tempfile.TemporaryDirectory()
         self._stems = [Path(self._folder.name, str(rank)) for rank in range(max(size, 1))]
-        shared = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "WANDB_MODE": "offline"}
-        shared |= {"OMP_NUM_THREADS": 1, "GALORE_FP8_CACHE": self._folder.name}
+        shared = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        shared |= {"WANDB_MODE": "offline", "OMP_NUM_THREADS": 1, "GALORE_FP8_CACHE": self._folder.name}
         shared |= {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
         if size:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -84,6 +85,8 @@ def run_ranks(size, function, *args, gpu=False):
 
 
 def _main(environment, stem, function, args):
+    gc.freeze()  # A collection would walk, and so copy, all that the server has imported.
+    os.environ.clear()  # The server's is that of whichever test happened to start it.
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
     with stem.with_suffix(".log").open("w") as log:
