@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import typing
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def main(argv: list[str]) -> int:
         )
     else:
         result = evaluate_pretrained(arguments.model, _changed(Config(), _PRETRAINED | given))
-    print(json.dumps(result))
+    print(json.dumps({key: value if math.isfinite(value) else None for key, value in result.items()}))
     return 0
 
 

@@ -8,7 +8,9 @@ DESCRIPTION = "Write a run's newest checkpoint and its tokenizer as a folder tha
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="galore-fp8 export", description=DESCRIPTION)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser.add_argument(
+        "run_dir", type=Path, metavar="RUN_DIR", help="a run, or one of its checkpoints/step_*"
+    )
     parser.add_argument("out_dir", type=Path, metavar="OUT_DIR", help="a new or empty folder")
     parser.add_argument("--fp8", action="store_true", help="store the layers' matrices in 128×128 FP8 blocks")
     arguments = parser.parse_args(argv)

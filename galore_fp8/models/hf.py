@@ -1,14 +1,19 @@
-"""Llama checkpoints in transformers' layout: `config.json`, and weights in one or more safetensors files."""
+"""Read and write transformers' folders: `config.json`, the tokenizer, and weights in safetensors files."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import json
 import os
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from galore_fp8.models.config import ROPE_SCALING_KEYS, LlamaConfig
@@ -17,7 +22,14 @@ CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+SHARD_BYTES = 5 * 10**9
 
+_TOKENIZER_FILES = (
+    TOKENIZER_CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt",
+    "special_tokens_map.json", "added_tokens.json",
+)  # fmt: skip
+_ARCHITECTURES = {"llama": "LlamaForCausalLM"}  # by `model_type`
 # Settings that transformers' Llama has and ours lacks, each with the one value at which the two agree.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
 
@@ -72,57 +84,120 @@ class Pretrained:
             )
         files: dict[str, Path] = {}
         for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    files |= dict.fromkeys(file.keys(), path)
-            except (OSError, SafetensorError) as error:
-                raise ValueError(f"{path} is missing, truncated or damaged: {error}") from error
+            with _failing_as(f"{path} is missing, truncated or damaged"), safe_open(path, "pt") as file:
+                files |= dict.fromkeys(file.keys(), path)
         return files
 
 
 def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
-    """A Llama checkpoint, by its folder or its name on the Hub."""
-    folder = _fetch(os.fspath(name), ["*.json", "*.jinja", "tokenizer.model", "merges.txt"])
+    """A checkpoint, by its folder or its name on the Hub."""
+    folder = _fetch(os.fspath(name), ["*.json", "*.jinja", "*.model", "merges.txt"])
     if (folder / "run.json").exists() and not (folder / CONFIG_FILE).exists():
         raise ValueError(f"{name} is a run's folder; make a model of it with `galore-fp8 export` first")
-    try:
-        config = _llama_config(_read_json(folder / CONFIG_FILE))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{name}: {error}") from error
-    return Pretrained(os.fspath(name), folder, config)
+    return Pretrained(os.fspath(name), folder, read_model_config(folder))
+
+
+def read_model_config(folder: Path) -> LlamaConfig:
+    """transformers checks `config.json`, fills in the family's defaults, and knows each spelling of RoPE."""
+    from transformers import AutoConfig
+
+    stored = _read_json(folder / CONFIG_FILE)
+    with _failing_as(f"cannot load {folder / CONFIG_FILE}"):
+        if stored.get("model_type") not in _ARCHITECTURES:
+            found = (stored.get("architectures") or [stored.get("model_type")])[0]
+            known = ", ".join(_ARCHITECTURES.values())
+            raise ValueError(f"the architecture {found} is not supported, only {known}")
+        return _from_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
 def write_model_config(config: LlamaConfig, folder: Path, **extra: Any) -> None:
-    """Write `config.json`. RoPE is in the older of transformers' two spellings, which all versions read."""
-    fields = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
-    if config.rope_scaling:
-        fields["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
-    values = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **fields, **extra}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG_FILE).write_text(json.dumps(values, indent=2) + "\n")
+    from transformers import AutoConfig
+
+    values = _to_transformers(config) | extra
+    with _failing_as("transformers does not take this model"):
+        AutoConfig.for_model(**copy.deepcopy(values))
+    _write_json(folder / CONFIG_FILE, values)
 
 
-def _llama_config(values: dict[str, Any]) -> LlamaConfig:
-    architecture = (values.get("architectures") or [values.get("model_type")])[0]
-    if values.get("model_type") != "llama":
-        raise ValueError(f"the architecture {architecture} is not supported, only LlamaForCausalLM")
+def _from_transformers(values: dict[str, Any]) -> LlamaConfig:
     for key, required in _FIXED.items():
         if values.get(key, required) != required:
             raise ValueError(f"{key}={values[key]!r} is not supported")
-    names = {field.name for field in dataclasses.fields(LlamaConfig)}
-    fields = {name: value for name, value in values.items() if name in names and value is not None}
-    fields.setdefault("rms_norm_eps", 1e-6)  # transformers' default
-    return LlamaConfig(**fields | _rope_fields(values))
+    rope = values["rope_parameters"]
+    if rope["rope_type"] not in ("default", "llama3"):
+        raise ValueError(f"RoPE scaling of type {rope['rope_type']!r} is not supported, only llama3")
+    fields = {field.name: values.get(field.name) for field in dataclasses.fields(LlamaConfig)}
+    scaling = None if rope["rope_type"] == "default" else {key: rope[key] for key in ROPE_SCALING_KEYS}
+    return LlamaConfig(**fields | {"rope_theta": float(rope["rope_theta"]), "rope_scaling": scaling})
 
 
-def _rope_fields(values: dict[str, Any]) -> dict[str, Any]:
-    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
-    theta = float(rope.get("rope_theta") or values.get("rope_theta") or 10000)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise ValueError(f"RoPE scaling of type {kind!r} is not supported, only llama3")
-    scaling = {key: rope[key] for key in ROPE_SCALING_KEYS if key in rope} if kind == "llama3" else None
-    return {"rope_theta": theta, "rope_scaling": scaling}
+def _to_transformers(config: LlamaConfig) -> dict[str, Any]:
+    """RoPE keeps its older spelling: transformers 4 passes over the `rope_parameters` that 5 would write."""
+    fields = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+    if config.rope_scaling:
+        fields["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
+    return {"architectures": [_ARCHITECTURES["llama"]], "model_type": "llama", **fields}
+
+
+def write_weights(folder: Path, sizes: dict[str, int], read: Callable[[str], dict[str, Tensor]]) -> None:
+    """`sizes` has each weight's bytes, and `read` gives its tensors. One shard is in memory at a time."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
+    )
+    weight_map: dict[str, str] = {}
+    for file, names in split.filename_to_tensors.items():
+        shard = {key: tensor.contiguous() for name in names for key, tensor in read(name).items()}
+        try:
+            save_file(shard, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write the weights: {error}") from error
+        shutil.copymode(folder / CONFIG_FILE, folder / file)  # safetensors lets only the owner read
+        weight_map |= dict.fromkeys(shard, file)
+        shard.clear()
+    if split.is_sharded:
+        _write_json(folder / INDEX_FILE, {"metadata": split.metadata, "weight_map": weight_map})
+
+
+def open_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    for file in folder.glob("*.json"):  # transformers would not say which one is damaged.
+        _read_json(file)
+    with _failing_as(f"cannot load {folder / 'tokenizer.json'}"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def copy_original_files(tokenizer: Any, folder: Path) -> None:
+    """Copy the files that `tokenizer` was loaded from: saved anew, they would load in fewer places."""
+    from huggingface_hub import try_to_load_from_cache
+
+    source = tokenizer.name_or_path
+    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}:
+        file = str(Path(source, name)) if Path(source).is_dir() else try_to_load_from_cache(source, name)
+        if isinstance(file, str) and Path(file).exists():
+            shutil.copyfile(file, folder / name)
+    settings = _read_json(folder / TOKENIZER_CONFIG_FILE)
+    if not settings.get("tokenizer_class"):  # GPT-2's and T5's follow from their own model's config.json.
+        _write_json(folder / TOKENIZER_CONFIG_FILE, settings | {"tokenizer_class": type(tokenizer).__name__})
+
+
+def copy_tokenizer(source: Path, folder: Path) -> None:
+    """Whatever only transformers 5 understands is put in the words that 4 shares with it."""
+    shutil.copytree(source, folder)
+    stored = _read_json(folder / TOKENIZER_CONFIG_FILE)
+    settings = dict(stored)
+    # 5 has saved all its rules in tokenizer.json, and 4's class of the same name would apply others.
+    if stored.get("backend") == "tokenizers" or stored.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(stored.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "PreTrainedTokenizerFast":
+        # 4 would add token_type_ids, which `generate` refuses.
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if settings != stored:
+        _write_json(folder / TOKENIZER_CONFIG_FILE, settings)
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:
@@ -132,21 +207,26 @@ def _fetch(name: str, patterns: list[str]) -> Path:
         return local
     from huggingface_hub import snapshot_download
 
-    try:
+    with _failing_as(f"{name} is neither a folder nor a Hub model that loads"):
         return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # it raises its own and the HTTP library's
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{name} is neither a folder nor a Hub model that loads: {cause}") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def _failing_as(message: str) -> Iterator[None]:
+    """Hugging Face's libraries raise classes of their own, those of others, and bare Exceptions."""
     try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {path.name}: {error}") from error
-    if not isinstance(values, dict):
-        raise ValueError(f"{path.name} is not a JSON object")
-    return values
+        yield
+    except Exception as error:
+        raise ValueError(f"{message}: {' '.join(str(error).split())}") from error
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    with _failing_as(f"cannot read {file}"):
+        return dict(json.loads(file.read_bytes()))
+
+
+def _write_json(file: Path, values: dict[str, Any]) -> None:
+    file.write_text(json.dumps(values, indent=2) + "\n")
 
 
 def _read_tensor(path: Path, name: str) -> Tensor:

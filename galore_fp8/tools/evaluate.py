@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from galore_fp8.data import Corpus, document_ids, load_held_out
 from galore_fp8.models import Llama, LlamaConfig
-from galore_fp8.models.hf import open_pretrained
+from galore_fp8.models.hf import open_pretrained, open_tokenizer
 from galore_fp8.nn import convert_to_fp8
 from galore_fp8.ops import reuse_weights
 from galore_fp8.training.checkpoint import find_checkpoint
@@ -23,6 +23,8 @@ from galore_fp8.training.folder import TOKENIZER, read_run
 def evaluate_run(run_dir: Path, config: Config, *, own_data: bool) -> dict[str, float]:
     """The newest checkpoint's loss: on the run's held-out split, or on all of `config.data.path`."""
     record, checkpoint = read_run(run_dir), find_checkpoint(run_dir)
+    if (run_dir / TOKENIZER / "tokenizer.json").exists():
+        open_tokenizer(run_dir / TOKENIZER)  # which names any damaged file
     if own_data:
         if config.uses_pretrained_tokenizer:  # The run has a copy, and the model may have moved.
             data = dataclasses.replace(config.data, tokenizer=str(run_dir / TOKENIZER))

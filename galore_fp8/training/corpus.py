@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import shutil
+import tempfile
 from pathlib import Path
 
 from galore_fp8.data import Corpus, load_corpus
-from galore_fp8.models.hf import GENERATION_FILE, open_pretrained
+from galore_fp8.models.hf import GENERATION_FILE, copy_original_files, open_pretrained
 from galore_fp8.training.config import Config
 from galore_fp8.training.parallel import World
 
@@ -31,9 +32,16 @@ def load_data(config: Config) -> Corpus:
 
 def save_tokenizer(config: Config, corpus: Corpus, folder: Path) -> None:
     """A pretrained model's stop tokens and sampling settings go with its own tokenizer."""
-    corpus.save_tokenizer(folder)
-    settings = folder / GENERATION_FILE
-    settings.unlink(missing_ok=True)  # an abandoned attempt's
-    if config.uses_pretrained_tokenizer:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(open_once(config.model.pretrained).folder / GENERATION_FILE, settings)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        new = Path(scratch, folder.name)
+        corpus.save_tokenizer(new)
+        source = config.data.tokenizer or config.model.pretrained or "bytes"
+        if source.partition(":")[0] not in ("bytes", "bpe") and corpus.tokenizer is not None:
+            copy_original_files(corpus.tokenizer, new)
+        if config.uses_pretrained_tokenizer:
+            original = open_once(config.model.pretrained).folder
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(original / GENERATION_FILE, new / GENERATION_FILE)
+        if folder.exists():
+            shutil.rmtree(folder)  # An abandoned attempt's files would be read along with these.
+        new.rename(folder)

@@ -5,7 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from galore_fp8.models import Llama
+from galore_fp8.models import Llama, LlamaConfig
 from galore_fp8.models.hf import open_pretrained, write_model_config
 
 SIZES = {
@@ -68,6 +68,15 @@ def test_logits_match_transformers_under_both_spellings_of_the_config(tmp_path, 
     write_model_config(config, tmp_path)
     assert open_pretrained(tmp_path).config == config
     assert_same_logits(tmp_path)
+    # transformers 4 reads RoPE from these keys alone, and takes its defaults in silence without them.
+    written = json.loads((tmp_path / "config.json").read_text())
+    rope = {"rope_theta": written["rope_theta"], **written.get("rope_scaling", {})}
+    assert rope == KINDS[kind].get("rope_parameters", {"rope_theta": 10000})
+
+
+def test_a_config_that_transformers_would_not_load_is_not_written(tmp_path):
+    with pytest.raises(ValueError, match=r"transformers does not take this model.*hidden size"):
+        write_model_config(LlamaConfig(**SIZES | {"num_attention_heads": 3}, head_dim=16), tmp_path)
 
 
 @pytest.mark.hub
@@ -121,7 +130,7 @@ def test_stored_rope_frequencies_and_a_tie_kept_under_the_heads_name(tmp_path):
 
 
 def test_damaged_or_pickled_files(tmp_path):
-    with pytest.raises(ValueError, match=r"cannot read config\.json"):
+    with pytest.raises(ValueError, match=r"cannot read .*config\.json"):
         load(tmp_path)
     with pytest.raises(ValueError, match="neither a folder nor a Hub model"):
         load(tmp_path / "absent")

@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 from galore_fp8.cli.main import main
 from galore_fp8.models import Llama
 from galore_fp8.tools import evaluate as perplexity
 from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.checkpoint.saved import Checkpoint
 from galore_fp8.training.folder import read_run
 from tests.data.documents import prose
 
@@ -74,6 +75,15 @@ def refusal(capsys, *arguments):
     return capsys.readouterr().err
 
 
+def assert_transformers_4_can_read(folder):
+    """4.57 fails on a class of 5, on a list for a mapping, and on token_type_ids in `generate`."""
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    assert settings["tokenizer_class"] != "TokenizersBackend"
+    assert isinstance(settings.get("extra_special_tokens", {}), dict)
+    if settings["tokenizer_class"] == "PreTrainedTokenizerFast":
+        assert settings["model_input_names"] == ["input_ids", "attention_mask"]
+
+
 def our_logits(run_dir, tokens):
     model = Llama(read_run(run_dir).model).requires_grad_(False)
     weights = find_checkpoint(run_dir).weights
@@ -84,13 +94,14 @@ def our_logits(run_dir, tokens):
 
 @pytest.mark.parametrize("shard_bytes", [10**9, 300_000])
 def test_transformers_loads_the_same_model_and_tokenizer(run_dir, tmp_path, monkeypatch, shard_bytes):
-    monkeypatch.setattr("galore_fp8.tools.export.SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr("galore_fp8.models.hf.SHARD_BYTES", shard_bytes)
     model, tokenizer = export(run_dir, tmp_path / "out")
     assert (len(list(tmp_path.glob("out/*.safetensors"))) > 1) == (shard_bytes < 10**9)
     assert len({path.stat().st_mode for path in tmp_path.glob("out/*")}) == 1
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     assert tokenizer.decode(tokens[0]) == TEXT
     assert (tokens[0].tolist() == list(TEXT.encode())) == (run_dir.name == "bytes")
+    assert_transformers_4_can_read(tmp_path / "out")
     assert model.generation_config.eos_token_id == read_run(run_dir).eos_token_id
     expected = our_logits(run_dir, tokens)
     assert (model(tokens).logits - expected).abs().max() <= 1e-4 * expected.abs().max()
@@ -198,3 +209,85 @@ def test_mistakes_are_named_and_nothing_is_overwritten(run_dir, home, tmp_path, 
     (copy / "run.json").write_text(json.dumps(record))
     assert "the data of" in refusal(capsys, "eval", copy)
     assert "multiple of 128" in refusal(capsys, "export", copy, tmp_path / "out", "--fp8")
+
+
+@pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
+@pytest.mark.parametrize("inside", ["tokenizer", "checkpoints"])
+def test_an_export_stays_out_of_the_runs_own_folders(run_dir, inside, capsys):
+    before = sorted(run_dir.rglob("*"))
+    assert f"is inside {run_dir / inside}" in refusal(capsys, "export", run_dir, run_dir / inside / "out")
+    assert sorted(run_dir.rglob("*")) == before
+
+
+@pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "content"), [("tokenizer.json", "{"), ("tokenizer.json", "{}"), ("tokenizer_config.json", "")]
+)
+def test_a_damaged_tokenizer_file_is_named(run_dir, home, tmp_path, capsys, name, content):
+    copy = shutil.copytree(run_dir, tmp_path / "copy")
+    (copy / "tokenizer" / name).write_text(content)
+    for command in (["export", copy, tmp_path / "out"], ["eval", copy, f"data.path={home / 'corpus.txt'}"]):
+        (line,) = refusal(capsys, *command).splitlines()
+        assert str(copy / "tokenizer" / name) in line
+    assert [path.name for path in tmp_path.iterdir()] == ["copy"]
+
+
+@pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
+def test_a_diverged_run_is_exported_only_by_naming_a_checkpoint(run_dir, tmp_path, capsys):
+    copy = shutil.copytree(run_dir, tmp_path / "copy")
+    last = json.loads((copy / "result.json").read_text()) | {"loss": 34665.0, "val_loss": 34665.0}
+    (copy / "result.json").write_text(json.dumps(last))
+    (copy / "metrics.jsonl").write_text(f'{{"step": 1, "loss": 5.5}}\n{json.dumps(last)}\n')
+    assert "diverged" in refusal(capsys, "export", copy, tmp_path / "out")
+    export(find_checkpoint(copy).path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
+def test_weights_that_are_not_finite_are_not_exported_and_have_a_null_loss(
+    run_dir, tmp_path, capsys, monkeypatch
+):
+    read = Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda *arguments: read(*arguments) * math.nan)
+    for flags in ([], ["--fp8"]):
+        assert "is not finite" in refusal(capsys, "export", run_dir, tmp_path / "out", *flags)
+    assert not list(tmp_path.iterdir())
+    result = evaluate(capsys, run_dir)
+    assert (result["loss"], result["perplexity"], result["step"]) == (None, None, 3)
+
+
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_a_tokenizers_own_files_are_exported(run_dir, home, tmp_path):
+    source = shutil.copytree(run_dir / "tokenizer", tmp_path / "source")
+    (source / "special_tokens_map.json").write_text('{"pad_token": "<|endoftext|>"}')
+    settings = {"tokenizer_class": "GPT2Tokenizer", "additional_special_tokens": ["<|endoftext|>"]}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": "{{ messages }}"}))
+    export(train(home, tmp_path / "run", f"data.tokenizer={source}"), tmp_path / "out")
+    for file in source.iterdir():
+        assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
+def test_a_tokenizer_that_transformers_5_saved_is_exported_for_4_too(run_dir, tmp_path):
+    """Release 0.1.0 kept a pretrained tokenizer in this form."""
+    copy = shutil.copytree(run_dir, tmp_path / "copy")
+    saved = GPT2Tokenizer.from_pretrained(copy / "tokenizer", extra_special_tokens=["<|im_end|>"])
+    saved.save_pretrained(copy / "tokenizer")
+    _, tokenizer = export(copy, tmp_path / "out")
+    assert_transformers_4_can_read(tmp_path / "out")
+    assert tokenizer.encode(f"{TEXT}<|im_end|>") == saved.encode(f"{TEXT}<|im_end|>")
+    assert set(tokenizer.all_special_tokens) == set(saved.all_special_tokens)
+
+
+@pytest.mark.hub
+def test_a_hub_tokenizer_that_names_no_class_keeps_its_own(home, tmp_path):
+    try:
+        original = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    except OSError:
+        pytest.skip("google-t5/t5-small is not available")
+    small = ["model.hidden_size=16", "train.steps=1", "train.eval_sequences=1"]
+    run_dir = train(home, tmp_path / "run", "data.tokenizer=google-t5/t5-small", *small)
+    _, tokenizer = export(run_dir, tmp_path / "out")
+    assert_transformers_4_can_read(tmp_path / "out")
+    assert tokenizer.encode(TEXT) == original.encode(TEXT)
+    assert (tokenizer.eos_token, tokenizer.pad_token) == (original.eos_token, original.pad_token)
+    assert (tmp_path / "out" / "spiece.model").exists()
