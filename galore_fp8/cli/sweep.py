@@ -5,13 +5,12 @@ import dataclasses
 import fnmatch
 import logging
 import signal
-import sys
 from pathlib import Path
 
 from galore_fp8.cli import report
 from galore_fp8.cli.config import CONFIG_DIR, load_config
+from galore_fp8.cli.main import main as run_command
 from galore_fp8.tools.sweep.grid import Trial, read_trials
-from galore_fp8.tools.sweep.pool import Pool, visible_gpus
 from galore_fp8.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -26,21 +25,17 @@ def main(argv: list[str]) -> int:
     arguments = _parse(argv)
     file = _find(arguments.sweep)
     folder = (arguments.out or Path("runs", "sweeps", file.stem)).expanduser()
-    trials = _select(read_trials(file, arguments.overrides), arguments.only)
-    trials = [_placed(trial, folder) for trial in trials]
+    chosen = _select(read_trials(file, arguments.overrides), arguments.only)
+    trials = dict(_compose(trial, folder, arguments.config_dir) for trial in chosen)
     if arguments.list:
-        print(*(trial.name for trial in _compose(trials, arguments.config_dir)), sep="\n")
+        print(*(trial.name for trial in trials), sep="\n")
         return 0
+
+    from galore_fp8.tools.sweep.launch import run_sweep  # Only now, since torch takes seconds to load.
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Pool([sys.executable, "-m", "galore_fp8.cli.trial"], visible_gpus(), arguments.at_once) as pool:
-            pool.prepare(len(trials))
-            configs = _compose(trials, arguments.config_dir)
-
-            from galore_fp8.tools.sweep.launch import run_sweep  # Loads torch, as the pool starts.
-
-            failed = run_sweep(configs, folder, pool, arguments.at_once)
+        failed = run_sweep(trials, folder, run_command, arguments.at_once)
     except KeyboardInterrupt:
         logger.info("stopped; the same command goes on from here")
         raise
@@ -50,7 +45,7 @@ def main(argv: list[str]) -> int:
     if len(failed) < len(trials):
         report.main([str(folder.absolute())])
     if failed:
-        logger.error("%d of %d trials failed: %s", len(failed), len(trials), " ".join(t.name for t in failed))
+        logger.error("%d of %d trials failed: %s", len(failed), len(trials), " ".join(failed))
     return int(bool(failed))
 
 
@@ -72,23 +67,16 @@ def _select(trials: list[Trial], patterns: list[str]) -> list[Trial]:
     return [trial for trial in trials if any(fnmatch.fnmatchcase(trial.name, p) for p in patterns or ["*"])]
 
 
-def _placed(trial: Trial, folder: Path) -> Trial:
-    """The W&B group comes first, so that a setting may replace it."""
+def _compose(trial: Trial, folder: Path, config_dir: Path | None) -> tuple[Trial, Config]:
+    """The trial with all its arguments, and its config: a mistake shows before any trial runs."""
+    # The W&B group comes first, so that a setting may replace it.
     overrides = (f"logger.group={folder.resolve().name}", *trial.overrides, f"run_dir={folder / trial.name}")
-    return dataclasses.replace(trial, overrides=overrides)
-
-
-def _compose(trials: list[Trial], config_dir: Path | None) -> dict[Trial, Config]:
-    """A mistake in any trial's settings shows before the first one runs."""
-    configs = {}
-    for trial in trials:
-        try:
-            config = load_config(trial.overrides, config_dir)
-        except ValueError as error:
-            raise ValueError(f"trial {trial.name}: {error}") from error
-        flags = () if config_dir is None else (f"--config-dir={config_dir}",)
-        configs[dataclasses.replace(trial, overrides=(*flags, *trial.overrides))] = config
-    return configs
+    try:
+        config = load_config(overrides, config_dir)
+    except ValueError as error:
+        raise ValueError(f"trial {trial.name}: {error}") from error
+    flags = () if config_dir is None else (f"--config-dir={config_dir}",)
+    return dataclasses.replace(trial, overrides=(*flags, *overrides)), config
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -97,20 +85,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("sweep", metavar="SWEEP", help=f"a YAML file, or one of {_names()}")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="for every trial; KEY=A,B,C is an axis of the grid")
     add("--out", type=Path, metavar="DIR", help="(default: runs/sweeps/SWEEP)")
-    add(
-        "--at-once",
-        type=int,
-        default=1,
-        metavar="N",
-        help="trials that share each GPU, or the CPU (default: 1)",
-    )
-    add(
-        "--only",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="trials to run, as in 'adamw*'; repeatable",
-    )
+    add("--at-once", type=int, default=1, metavar="N", help="trials that share each device (default: 1)")
+    add("--only", action="append", default=[], metavar="PATTERN", help="trials to run: 'adamw*'; repeatable")
     add("--config-dir", type=Path, metavar="DIR", help="further choices for the groups, as for train")
     add("--list", action="store_true", help="check the trials' settings and print their names")
     arguments = parser.parse_intermixed_args(argv)

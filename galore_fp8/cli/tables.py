@@ -1,19 +1,23 @@
-"""Plain-text tables for the terminal."""
+"""Tables, for the terminal and in Markdown."""
 
+import io
 from collections.abc import Sequence
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
-def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+
+def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1, *, markdown: bool = False) -> str:
     """The first row is the header. Columns after the first `text_columns` align to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def line(row: Sequence[str]) -> str:
-        cells = enumerate(zip(row, widths, strict=True))
-        return "  ".join(
-            cell.ljust(w) if i < text_columns else cell.rjust(w) for i, (cell, w) in cells
-        ).rstrip()
-
-    return "\n".join(map(line, [rows[0], ["-" * width for width in widths], *rows[1:]]))
+    table = Table(box=box.MARKDOWN if markdown else box.SIMPLE_HEAD, show_edge=markdown, pad_edge=markdown)
+    for index, title in enumerate(rows[0]):
+        table.add_column(title, justify="left" if index < text_columns else "right")
+    for row in rows[1:]:
+        table.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=2**16, color_system=None, markup=False, emoji=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
 def format_seconds(seconds: float) -> str:

@@ -1,60 +1,77 @@
 """Run the trials of a sweep that are not finished yet."""
 
+import contextlib
+import functools
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from galore_fp8.tools.sweep.grid import Trial
-from galore_fp8.tools.sweep.pool import Pool
-from galore_fp8.tools.sweep.runs import LOG, comparable, read_folder, write_trial
+from galore_fp8.tools.sweep.pool import run_jobs, visible_gpus
+from galore_fp8.tools.sweep.summary import comparable, read_folder, write_trial
 from galore_fp8.training.config import Config
-from galore_fp8.training.folder import RESULT, lock
+from galore_fp8.training.corpus import load_data
+from galore_fp8.training.folder import CHECKPOINTS, RESULT, lock, read_run
 
 logger = logging.getLogger(__name__)
 
+LOG = "log.txt"
 
-def run_sweep(trials: Mapping[Trial, Config], folder: Path, pool: Pool, at_once: int) -> list[Trial]:
-    """Returns the trials that failed. One that has a checkpoint goes on from there."""
+
+def run_sweep(
+    trials: Mapping[Trial, Config], folder: Path, command: Callable[[list[str]], int], at_once: int
+) -> list[str]:
+    """Returns the names of the trials that have no result. `command` runs a `galore-fp8` command."""
     with lock(folder, "sweep", "--out"):
-        left = {t.name: t for t, config in trials.items() if not _is_finished(folder / t.name, config)}
+        for trial, config in trials.items():
+            _check_unchanged(folder / trial.name, trial, config)
+        left = {trial.name: trial for trial in trials if not (folder / trial.name / RESULT).exists()}
         logger.info("%d of %d trials to run, in %s", len(left), len(trials), folder)
-        devices = len(pool.places) // at_once
-        sharing = min(at_once, -(-len(left) // devices))
-        failed = []
-        for name, status in pool.run({n: (folder / n / LOG, trial.overrides) for n, trial in left.items()}):
-            error = None
-            if status is None:
-                logger.info("%s: started", name)
-            elif status == 0 and (folder / name / RESULT).exists():
-                last = read_folder(folder / name).metrics[-1]
-                metric = "val_loss" if "val_loss" in last else "loss"
-                logger.info(
-                    "%s: %s %.4f", name, metric, float("nan") if last[metric] is None else last[metric]
-                )
-            else:
-                error = _cause(folder / name / LOG, status)
-                logger.warning("%s failed: %s (see %s)", name, error, folder / name / LOG)
-                failed.append(left[name])
-            write_trial(folder / name, left[name].label, sharing, error)
-    return failed
+        gpus = visible_gpus()
+        sharing = min(at_once, math.ceil(len(left) / max(1, len(gpus))))
+        jobs = {
+            n: (functools.partial(command, ["train", *t.overrides]), folder / n / LOG)
+            for n, t in left.items()
+        }
+        with contextlib.closing(run_jobs(jobs, gpus, at_once)) as events:
+            for name, status in events:
+                _note(folder / name, left[name], sharing, status)
+    return [trial.name for trial in trials if read_folder(folder / trial.name).problem]
 
 
-def _is_finished(folder: Path, config: Config) -> bool:
-    if not (folder / RESULT).exists():
-        return False
-    run, wanted = read_folder(folder), comparable(config.to_dict())
-    if run.problem is not None:
-        raise ValueError(f"{folder} has a result, but {run.problem}; remove it to run the trial again")
-    changes = [
-        f"{key} was {value}, is {wanted[key]}"
-        for key, value in run.settings.items()
-        if wanted.get(key, value) != value
-    ]
+def _has_work(folder: Path) -> bool:
+    return (folder / RESULT).exists() or any((folder / CHECKPOINTS).glob("step_*"))
+
+
+def _check_unchanged(folder: Path, trial: Trial, config: Config) -> None:
+    """Steps trained with other settings or on other text must not pass for this trial's."""
+    if not _has_work(folder):
+        return
+    record = read_run(folder)
+    saved, wanted = comparable(record.config), comparable(config)
+    changes = [f"{key} was {saved[key]}, is {value}" for key, value in wanted.items() if saved[key] != value]
+    advice = "remove that folder to start the trial again, or choose another --out"
     if changes:
-        raise ValueError(
-            f"{folder} finished with other settings ({'; '.join(changes)}); choose another --out"
-        )
-    return True
+        raise ValueError(f"{folder} was trained with other settings ({'; '.join(changes)}); {advice}")
+    identity = load_data(record.config).identity
+    if changed := [part for part, fingerprint in record.identity.items() if identity[part] != fingerprint]:
+        raise ValueError(f"the {changed[0]} of {folder} has changed since it trained; {advice}")
+
+
+def _note(folder: Path, trial: Trial, sharing: int, status: int | None) -> None:
+    """Record and log that a trial starts, if `status` is None, or has ended."""
+    if _has_work(folder):  # Its earlier steps count in its speed too.
+        sharing = max(sharing, read_folder(folder).at_once)
+    write_trial(folder, trial.label, sharing, _cause(folder / LOG, status) if status else None)
+    run = read_folder(folder)
+    if status is None:
+        logger.info("%s: started", trial.name)
+    elif run.problem:
+        logger.warning("%s failed: %s (see %s)", trial.name, run.problem, folder / LOG)
+    else:
+        metric = "val_loss" if "val_loss" in run.metrics[-1] else "loss"
+        logger.info("%s: %s %.4f", trial.name, metric, run.metrics[-1][metric])
 
 
 def _cause(log: Path, status: int) -> str:

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from galore_fp8.tools.sweep.summary import Summary
-from galore_fp8.tools.sweep.tables import METRIC_NAMES
 
 # Runs end within hundredths of each other, so the axis leaves out the steep part before this share of a run.
 _STEEP_SHARE = 0.4
@@ -47,7 +46,7 @@ def _draw(summary: Summary, positions: list[np.ndarray], x_label: str) -> Figure
     if summary.target is not None:
         axes.axhline(summary.target, color="gray", ls="--", lw=0.8)
     axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
-    axes.set(xlabel=x_label, ylabel=METRIC_NAMES[summary.metric], xlim=(0, None), ylim=_loss_range(summary))
+    axes.set(xlabel=x_label, ylabel=summary.metric_name, xlim=(0, None), ylim=_loss_range(summary))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return figure

@@ -1,22 +1,26 @@
-"""Processes that each run one trial, spread over the GPUs.
+"""A process for each job, spread over the GPUs."""
 
-Each place keeps its next process started and waiting, so that torch loads while another trial trains.
-"""
-
-import contextlib
-import json
+import multiprocessing
 import os
+import signal
 import subprocess
-import time
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Self
+from typing import Any
 
-_POLL_SECONDS = 0.1
+import torch
+
+# Loaded once, by the server that the jobs are forked from. None may touch CUDA, which a fork cannot use.
+_SLOW_IMPORTS = ["accelerate", "torch._dynamo"]
+
+Job = tuple[Callable[[], int], Path]  # what gives the exit status, and the file for its output
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking torch would take seconds."""
+    """As CUDA_VISIBLE_DEVICES names them. torch would count none of those that it cannot use."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
         return [name for name in names if name and name != "-1"]
@@ -27,78 +31,52 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(sum(line.startswith("GPU") for line in listing.splitlines()))]
 
 
-class _Place:
-    """Room for one trial at a time."""
+def run_jobs(
+    jobs: Mapping[str, Job], gpus: Sequence[str], at_once: int
+) -> Generator[tuple[str, int | None], None, None]:
+    """Yields a job's name with None before it starts, and with its exit status once it has ended.
 
-    def __init__(self, command: Sequence[str], environment: dict[str, str]) -> None:
-        self.command, self.environment = command, environment
-        self.waiting: subprocess.Popen[bytes] | None = None
-        self.running: subprocess.Popen[bytes] | None = None
-        self.name = ""
-
-    def prepare(self) -> subprocess.Popen[bytes]:
-        if self.waiting is None:
-            self.waiting = subprocess.Popen(
-                self.command, stdin=subprocess.PIPE, bufsize=0, env=self.environment
-            )
-        return self.waiting
-
-    def start(self, name: str, log: Path, arguments: Sequence[str]) -> None:
-        self.name, self.running, self.waiting = name, self.prepare(), None
-        assert self.running.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # It has died, which its exit status will say.
-            self.running.stdin.write(json.dumps([str(log), list(arguments)]).encode() + b"\n")
-
-
-class Pool:
-    """`at_once` places on each of `gpus`, or on the CPU. Leaving it stops the trials and waits for them.
-
-    `command` reads one JSON line, [log file, arguments], and must stop once its input is closed. So no
-    trial outlives the sweep, however that ends.
+    `at_once` jobs run on each of `gpus`, or on the CPU. Closing it stops the jobs, and waits for them.
     """
-
-    def __init__(self, command: Sequence[str], gpus: Sequence[str], at_once: int) -> None:
-        devices = ([{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}]) * at_once
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = {"OMP_NUM_THREADS": str(max(1, cores // len(devices)))}
-        self.places = [_Place(command, threads | dict(os.environ) | device) for device in devices]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for place in self.places:
-            if place.waiting is not None:
-                place.waiting.kill()
-        alive = [process for place in self.places for process in (place.waiting, place.running) if process]
-        for process in alive:
-            _close_input(process)
-        for process in alive:
-            process.wait()
-
-    def prepare(self, count: int) -> None:
-        """Start the processes for the first `count` trials now."""
-        for place in self.places[:count]:
-            place.prepare()
-
-    def run(self, trials: Mapping[str, tuple[Path, Sequence[str]]]) -> Iterator[tuple[str, int | None]]:
-        """Yields a trial's name with None as it starts, and with its exit status as it ends."""
-        queue = list(trials)
-        while queue or any(place.running for place in self.places):
-            for place in self.places:
-                if place.running is not None and (status := place.running.poll()) is not None:
-                    _close_input(place.running)
-                    place.running = None
-                    yield place.name, status
-                if place.running is None and queue:
-                    name = queue.pop(0)
-                    yield name, None
-                    place.start(name, *trials[name])
-            if queue:
-                self.prepare(len(self.places))
-            time.sleep(_POLL_SECONDS)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    devices = ([{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}]) * at_once
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}
+    free = [threads | dict(os.environ) | device for device in devices]
+    queue = list(jobs)
+    running: dict[Any, tuple[multiprocessing.process.BaseProcess, dict[str, str]]] = {}
+    try:
+        while queue or running:
+            while queue and free:
+                name, environment = queue.pop(0), free.pop(0)
+                yield name, None
+                started = context.Process(target=_work, name=name, args=(*jobs[name], environment))
+                started.start()
+                running[started.sentinel] = started, environment
+            process, environment = running.pop(wait(running)[0])
+            process.join()
+            free.append(environment)
+            yield process.name, process.exitcode
+    finally:
+        for process, _ in running.values():
+            process.terminate()  # on which the trainer saves a checkpoint
+        for process, _ in running.values():
+            process.join()
 
 
-def _close_input(process: subprocess.Popen[bytes]) -> None:
-    assert process.stdin is not None
-    process.stdin.close()
+def _work(function: Callable[[], int], log: Path, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+    sys.exit(function())
+
+
+def _stop_with_the_parent() -> None:
+    """No job outlives the sweep, however that ends."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)

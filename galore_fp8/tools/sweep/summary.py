@@ -2,16 +2,53 @@
 
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
-from galore_fp8.tools.sweep.runs import RunFolder, find_runs
+from galore_fp8.training.config import Config, flatten
+from galore_fp8.training.folder import RECORD, RESULT, divergence, read_run, write_json
+from galore_fp8.training.metrics import Row, read_metrics
+
+VERSION = 1
+TRIAL = "trial.json"
+# These say where a run's output goes, and change nothing that it computes.
+_BOOKKEEPING = ("run_dir", "logger.", "checkpoint.", "data.cache_dir")
+# What can differ between runs of one config, each with the settings that would explain a difference.
+_CIRCUMSTANCES = {
+    "data": ("data.", "model.pretrained"),
+    "tokenizer": ("data.", "model.pretrained"),
+    "global_batch": ("train.micro_batch_size", "train.grad_accum", "train.batch_size"),
+}
+
+Presets = Callable[[], dict[str, Config]]  # by a choice such as "optim=adamw"; slow, so asked for at need
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A run, or a trial that never got as far.
+
+    Attributes:
+        problem: Why it has no result; None if it has.
+        at_once: How many trials shared its device at most.
+        settings: Its config by dotted key.
+        circumstances: The fingerprints of its data and tokenizer, and its batch over all ranks.
+    """
+
+    path: Path
+    problem: str | None
+    label: str = ""
+    at_once: int = 1
+    settings: dict[str, Any] = field(default_factory=dict)
+    circumstances: dict[str, Any] = field(default_factory=dict)
+    metrics: list[Row] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -26,6 +63,7 @@ class Result:
 
     name: str
     settings: dict[str, Any]
+    circumstances: dict[str, Any]
     tokens: np.ndarray
     seconds: np.ndarray
     losses: np.ndarray
@@ -57,6 +95,14 @@ class Result:
         span = [reached[0], max(0, reached[0] - 1)]
         return float(np.interp(loss, self.curve[span], self.seconds[span]))
 
+    def differences(self, among: Sequence["Result"]) -> dict[str, str]:
+        """Its settings that not all of `among` have, each as KEY=VALUE."""
+        return {
+            key: f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in self.settings.items()
+            if any(other.settings[key] != value for other in among)
+        }
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -68,41 +114,83 @@ class Summary:
     results: list[Result]
     problems: dict[str, str]
 
+    @property
+    def metric_name(self) -> str:
+        return "Validation loss" if self.metric == "val_loss" else "Training loss"
 
-def summarize(root: Path, target: str | None = None) -> Summary:
-    runs = find_runs(root)
+
+def comparable(config: Config) -> dict[str, Any]:
+    return {
+        key: value for key, value in flatten(config.to_dict()).items() if not key.startswith(_BOOKKEEPING)
+    }
+
+
+def write_trial(folder: Path, label: str, at_once: int, error: str | None = None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / TRIAL, {"version": VERSION, "label": label, "at_once": at_once, "error": error})
+
+
+def read_folder(folder: Path) -> RunFolder:
+    """A damaged file becomes this run's `problem`, and does not keep the others from being read."""
+    try:
+        label, at_once, problem = _read_trial(folder)
+        if not (folder / RECORD).exists():
+            return RunFolder(folder, problem or "no step was logged", label, at_once)
+        record = read_run(folder)
+    except ValueError as error:
+        return RunFolder(folder, str(error).replace(f"{folder}/", ""))
+    metrics = [row for row in read_metrics(folder) if row["step"]]
+    if reason := divergence(folder):
+        problem = f"diverged: {reason}"
+    elif metrics and (folder / RESULT).exists():
+        problem = None
+    elif problem is None:
+        problem = f"unfinished, at step {metrics[-1]['step']}" if metrics else "no step was logged"
+    circumstances = {part: fingerprint[:8] for part, fingerprint in record.identity.items()}
+    circumstances["global_batch"] = str(record.batch_size)
+    return RunFolder(folder, problem, label, at_once, comparable(record.config), circumstances, metrics)
+
+
+def _read_trial(folder: Path) -> tuple[str, int, str | None]:
+    """Its label, `at_once` and error. A job of `train -m` has its label in its folder's name."""
+    if not (folder / TRIAL).exists():
+        choices = re.findall(r"(?:^|,)(\+*[\w.]+=[^,]*)", folder.name)
+        return " ".join(unquote(choice) for choice in choices if not choice.startswith("seed=")), 1, None
+    try:
+        trial = json.loads((folder / TRIAL).read_bytes())
+        if trial["version"] == VERSION:
+            return trial["label"], trial["at_once"], trial["error"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{TRIAL} is damaged") from error
+    raise ValueError(f"{TRIAL} has version {trial['version']}, and this release reads {VERSION}")
+
+
+def summarize(root: Path, target: str | None = None, presets: Presets = dict) -> Summary:
+    """`presets` shorten the names of runs that have no label."""
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder")
+    folders = {file.parent for name in (RECORD, TRIAL) for file in root.rglob(name)}
+    runs = [read_folder(folder) for folder in sorted(folders)]
     if not runs:
         raise ValueError(f"{root} holds no runs: no folder in it has a run.json")
     metric = "val_loss" if any("val_loss" in row for run in runs for row in run.metrics) else "loss"
     problems: dict[str, str] = {}
     groups: dict[str, list[RunFolder]] = defaultdict(list)
     for run in runs:
-        problem = run.problem
-        if problem is None and run.metrics[-1].get(metric) is None:
-            problem = f"its last {metric} is {'not finite' if metric in run.metrics[-1] else 'missing'}"
-        if problem is None:
-            groups[json.dumps([run.label, run.settings | {"seed": None}], sort_keys=True)].append(run)
+        if run.problem is None and run.metrics[-1].get(metric) is not None:
+            groups[json.dumps([run.label, run.settings | {"seed": None}, run.circumstances])].append(run)
         else:
-            problems[run.path.name if run.path == root else str(run.path.relative_to(root))] = problem
-    results = sorted(_named([_result(group, metric) for group in groups.values()]), key=lambda r: r.loss)
+            name = run.path.name if run.path == root else str(run.path.relative_to(root))
+            problems[name] = run.problem or f"its last step has no {metric}"
+    results = sorted((_result(group, metric) for group in groups.values()), key=lambda result: result.loss)
+    results = [replace(result, name=_name(result, results, presets)) for result in results]
     return Summary(root.resolve().name, metric, _target(results, target), results, problems)
-
-
-def differences(result: Result, among: Sequence[Result]) -> str:
-    """The settings of `result` that not all of `among` have."""
-    return " ".join(
-        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in result.settings.items()
-        if any(other.settings.get(key, value) != value for other in among)
-    )
 
 
 def _result(runs: list[RunFolder], metric: str) -> Result:
     curves = [_curve(run, metric) for run in runs]
     steps = sorted(set.intersection(*map(set, curves)))
-    tokens, seconds, losses = np.array([[curve[step] for step in steps] for curve in curves]).transpose(
-        2, 0, 1
-    )
+    tokens, seconds, losses = np.moveaxis([[curve[step] for step in steps] for curve in curves], 2, 0)
     peaks = [peak for run in runs for row in run.metrics if (peak := row.get("peak_memory_gib"))]
     settings = {key: value for key, value in runs[0].settings.items() if key != "seed"}
     seeds = np.array([run.settings["seed"] for run in runs])
@@ -111,6 +199,7 @@ def _result(runs: list[RunFolder], metric: str) -> Result:
     return Result(
         runs[0].label,
         settings,
+        runs[0].circumstances,
         tokens.mean(0),
         seconds[alone | shared].mean(0),
         np.stack([losses[seeds == seed].mean(0) for seed in np.unique(seeds)]),
@@ -137,14 +226,31 @@ def _curve(run: RunFolder, metric: str) -> dict[int, tuple[float, float, float]]
     }
 
 
-def _named(results: list[Result]) -> list[Result]:
-    """Results with no label, or with the same one, are told apart by their settings."""
-    named = []
-    for result in results:
-        namesakes = [other for other in results if other.name == result.name]
-        name = f"{result.name} {differences(result, namesakes)}".strip()
-        named.append(replace(result, name=name or "all runs"))
-    return named
+def _name(result: Result, among: list[Result], presets: Presets) -> str:
+    """Its label, then whatever tells it from others of that label, then what no setting would show."""
+    settings = result.differences([other for other in among if other.name == result.name])
+    words = [result.name, *(_with_presets(settings, result, presets) if settings else [])]
+    for name, keys in _CIRCUMSTANCES.items():
+        peers = [r for r in among if not any(key.startswith(keys) for key in result.differences([r]))]
+        if any(peer.circumstances[name] != result.circumstances[name] for peer in peers):
+            words.append(f"{name}={result.circumstances[name]}")
+    return " ".join(words).strip() or "all runs"
+
+
+def _with_presets(settings: dict[str, str], result: Result, presets: Presets) -> list[str]:
+    """For each group, the nearest preset stands for the settings that it has too, if they are several."""
+    gaps: dict[str, dict[str, set[str]]] = defaultdict(dict)
+    for preset, config in presets().items():
+        group, values = preset.partition("=")[0], comparable(config).items()
+        gaps[group][preset] = {k for k, v in values if k.startswith(f"{group}.") and result.settings[k] != v}
+    words, left = [], dict(settings)
+    for group, choices in gaps.items():
+        preset, gap = min(choices.items(), key=lambda choice: len(choice[1]))
+        shared = [key for key in left if key.startswith(f"{group}.") and key not in gap]
+        if len(shared) > 1:
+            words.append(preset)
+            left = {key: word for key, word in left.items() if key not in shared}
+    return [*words, *left.values()]
 
 
 def _target(results: list[Result], wanted: str | None) -> float | None:

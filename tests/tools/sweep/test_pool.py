@@ -1,51 +1,58 @@
-import sys
+import contextlib
+import functools
+import os
+import signal
+import time
+from pathlib import Path
 
 import pytest
 
-from galore_fp8.tools.sweep.pool import Pool, visible_gpus
+from galore_fp8.tools.sweep.pool import run_jobs, visible_gpus
+from tests.support.ranks import PATIENCE, wait_until
 
-# Notes its GPU in its log. Then it exits with a status, waits for a file, or waits to be stopped.
-TRIAL = """
-import json, os, pathlib, sys, time
-log, (action,) = json.loads(sys.stdin.readline())
-pathlib.Path(log).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-if action.isdigit():
-    sys.exit(int(action))
-if action == "stay":
-    sys.stdin.read()
-    pathlib.Path(log).write_text("stopped")
-    sys.exit()
-deadline = time.monotonic() + 60
-while not os.path.exists(action):
-    assert time.monotonic() < deadline
-    time.sleep(0.01)
-"""
-COMMAND = [sys.executable, "-c", TRIAL]
+pytestmark = pytest.mark.usefixtures("fork_server")
 
 
-def ended(pool, folder, actions):
-    events = pool.run({name: (folder / name, [str(action)]) for name, action in actions.items()})
-    return {name: status for name, status in events if status is not None}
+def act(log, action):
+    """Notes its GPU. Then it exits with a status, dies, waits for a file, or waits to be stopped."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        print(os.environ["CUDA_VISIBLE_DEVICES"], end="", flush=True)
+        if action == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if action == "stay":
+            time.sleep(PATIENCE)
+        if isinstance(action, Path):
+            wait_until(lambda: action.exists() and action.read_text())
+    except KeyboardInterrupt:
+        log.write_text("stopped")
+    return action if isinstance(action, int) else 0
 
 
-def test_a_free_gpu_takes_the_next_trial_whatever_became_of_its_last(tmp_path):
-    with Pool(COMMAND, ["3", "5"], at_once=1) as pool:
-        statuses = ended(pool, tmp_path, {"a": tmp_path / "d", "b": 7, "c": 0, "d": 0})
-    assert statuses == {"a": 0, "b": 7, "c": 0, "d": 0}
+def events(folder, gpus, at_once, **actions):
+    jobs = {
+        name: (functools.partial(act, folder / name, how), folder / name) for name, how in actions.items()
+    }
+    return run_jobs(jobs, gpus, at_once)
+
+
+def ended(*arguments, **actions):
+    return {name: status for name, status in events(*arguments, **actions) if status is not None}
+
+
+def test_a_free_gpu_takes_the_next_job_whatever_became_of_its_last(tmp_path):
+    statuses = ended(tmp_path, ["3", "5"], 1, a=tmp_path / "d", b=7, c="die", d=0)
+    assert statuses == {"a": 0, "b": 7, "c": -signal.SIGKILL, "d": 0}
     assert [(tmp_path / name).read_text() for name in "abcd"] == ["3", "5", "5", "5"]
 
 
-def test_trials_share_a_gpu_at_the_same_time(tmp_path):
-    with Pool(COMMAND, ["0"], at_once=2) as pool:
-        assert ended(pool, tmp_path, {"a": tmp_path / "b", "b": tmp_path / "a"}) == {"a": 0, "b": 0}
+def test_jobs_share_a_gpu_at_the_same_time(tmp_path):
+    assert ended(tmp_path, ["0"], 2, a=tmp_path / "b", b=tmp_path / "a") == {"a": 0, "b": 0}
 
 
-def test_leaving_early_stops_the_running_trials_in_good_order(tmp_path):
-    with Pool(COMMAND, ["0", "1"], at_once=1) as pool:
-        trials = {
-            name: (tmp_path / name, [action]) for name, action in zip("abc", ["stay", "0", "0"], strict=True)
-        }
-        next(name for name, status in pool.run(trials) if status is not None)
+def test_leaving_early_stops_the_running_jobs_in_good_order(tmp_path):
+    with contextlib.closing(events(tmp_path, ["0", "1"], 1, a="stay", b=tmp_path / "a", c=0)) as running:
+        next(name for name, status in running if status is not None)
     assert (tmp_path / "a").read_text() == "stopped"
     assert not (tmp_path / "c").exists()
 

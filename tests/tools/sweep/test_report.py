@@ -1,22 +1,34 @@
 import csv
+import dataclasses
+import functools
 import json
 
 import pytest
 
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
-from galore_fp8.tools.sweep.runs import write_trial
-from galore_fp8.tools.sweep.summary import summarize
-from galore_fp8.tools.sweep.tables import csv_text, markdown
+from galore_fp8.cli.report import csv_text, markdown
+from galore_fp8.tools.sweep.summary import summarize, write_trial
+
+config_of = functools.cache(lambda *overrides: load_config(overrides))
+SIZES = {"vocab_size": 256, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 
 
-def write_run(folder, losses, *overrides, seconds=10.0, finished=True, metric="val_loss"):
-    """1000 tokens take `seconds`, after 50 s of compiling."""
+def write_run(folder, losses, *overrides, seconds=10.0, finished=True, metric="val_loss", **changes):
+    """In format 1. 1000 tokens take `seconds`, after 50 s of compiling."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = load_config([*overrides, f"run_dir={folder}"])
-    (folder / "run.json").write_text(json.dumps({"version": 1, "config": config.to_dict()}))
+    config = dataclasses.replace(config_of(*overrides), run_dir=str(folder))
+    record = {"version": 1, "config": config.to_dict(), "model": SIZES | {"num_attention_heads": 1}}
+    record |= {
+        "identity": {"data": "d", "tokenizer": "t"},
+        "eos_token_id": 0,
+        "batch_size": 8,
+        "wandb_id": "",
+    }
+    (folder / "run.json").write_text(json.dumps(record | changes))
     rows = [
-        {"step": n, "tokens": 1000 * n, "elapsed_s": 50 + seconds * n, "peak_memory_gib": n, metric: loss}
+        {"step": n, "tokens": 1000 * n, "elapsed_s": 50 + seconds * n, "peak_memory_gib": n, "loss": loss}
+        | {metric: loss}
         for n, loss in enumerate(losses, 1)
     ]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -58,18 +70,51 @@ def test_the_target_is_a_loss_or_a_row(runs, target, times):
 def test_broken_runs_are_listed_and_do_not_enter_the_means(runs):
     write_run(runs / "cut", [1.0], "optim.method=adamw", "seed=2", finished=False)
     write_run(runs / "diverged", [1.0, None], "optim.method=adamw", "seed=3")
+    write_run(runs / "exploded", [5.0, 34665.0], "optim.method=adamw", "seed=4")
     write_run(runs / "damaged", [1.0])
     (runs / "damaged" / "run.json").write_text("{")
     write_trial(runs / "never began", "x", 1, "out of GPU memory")
     summary = summarize(runs)
     assert [result.loss for result in summary.results] == [2.0, 3.5]
-    assert summary.problems == {
-        "cut": "unfinished, at step 1",
-        "damaged": "run.json is damaged",
-        "diverged": "its last val_loss is not finite",
-        "never began": "out of GPU memory",
-    }
+    problems = dict(summary.problems)
+    assert "run.json" in problems.pop("damaged")
+    assert all(problems.pop(name).startswith("diverged") for name in ("diverged", "exploded"))
+    assert problems == {"cut": "unfinished, at step 1", "never began": "out of GPU memory"}
     assert "- never began: out of GPU memory" in markdown(summary)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes", "names"),
+    [
+        ([], {"identity": {"data": "e", "tokenizer": "t"}}, ["mine data=d", "mine data=e"]),
+        ([], {"identity": {"data": "d", "tokenizer": "u"}}, ["mine tokenizer=t", "mine tokenizer=u"]),
+        ([], {"batch_size": 16}, ["mine global_batch=8", "mine global_batch=16"]),
+        (["train.steps=7"], {}, ["mine train.steps=300", "mine train.steps=7"]),
+    ],
+)
+def test_seeds_that_differ_in_anything_else_are_rows_apart(tmp_path, overrides, changes, names):
+    write_run(tmp_path / "0", [4.0, 2.0])
+    write_run(tmp_path / "1", [4.0, 3.0], "seed=1", *overrides, **changes)
+    for folder in tmp_path.iterdir():
+        write_trial(folder, "mine", 1)
+    summary = summarize(tmp_path)
+    assert [(result.name, result.loss) for result in summary.results] == [(names[0], 2.0), (names[1], 3.0)]
+    assert ("losses do not compare" in markdown(summary)) == ("identity" in changes)
+
+
+@pytest.mark.parametrize("folder", ["optim={preset},seed={seed}", "fp8-{preset}-{seed}"])
+def test_the_jobs_of_a_multirun_are_named_by_their_presets(tmp_path, monkeypatch, folder):
+    """Their folders are named by their choices under a `run_dir`, and by a hash without one."""
+    monkeypatch.setattr("galore_fp8.tools.sweep.plots.write_plots", lambda *arguments: {})
+    for loss, preset in enumerate(["adamw", "galore", "galore_paper"], 1):
+        for seed in (0, 1):
+            name = folder.format(preset=preset, seed=seed)
+            write_run(tmp_path / name, [4.0, loss], f"optim={preset}", f"seed={seed}")
+    assert main(["report", str(tmp_path)]) == 0
+    rows = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert {row["name"]: row["seeds"] for row in rows} == {
+        "optim=adamw": "2", "optim=galore": "2", "optim=galore_paper": "2",
+    }  # fmt: skip
 
 
 def test_speeds_come_from_the_seeds_that_ran_alone(tmp_path):

@@ -2,19 +2,20 @@
 
 import csv
 import json
+import shutil
 import signal
-import subprocess
-import sys
-import time
+import threading
 from pathlib import Path
 
 import filelock
 import pytest
 
 from galore_fp8.cli.main import main
+from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.metrics import read_metrics
+from tests.support.ranks import wait_until
+from tests.support.runs import write_words
 
-ROOT = Path(__file__).parents[3]
 SWEEP = """
 grid:
   logger: none
@@ -23,9 +24,11 @@ grid:
   model.intermediate_size: 64
   train.seq_len: 16
   train.micro_batch_size: 2
-  train.steps: 100
+  train.steps: 4
   train.log_every: 1
   train.eval_sequences: 2
+  train.preflight: false
+  data.path: words.txt
 variants:
   broken: {data.path: absent.txt}
   good: {}
@@ -33,40 +36,72 @@ variants:
 
 
 @pytest.fixture
-def sweep(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+def sweep(tmp_path, monkeypatch, fork_server):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GALORE_FP8_CACHE", str(tmp_path / "cache"))
+    write_words(tmp_path / "words.txt")
     (tmp_path / "mine.yaml").write_text(SWEEP)
     return ["sweep", str(tmp_path / "mine.yaml"), "--out", str(tmp_path / "my runs, é")]
 
 
-def test_it_outlives_a_failure_resumes_after_a_stop_and_skips_what_is_done(sweep, capsys):
-    folder = Path(sweep[-1])
+def report(folder):
+    return list(csv.DictReader((folder / "report.csv").read_text().splitlines()))
+
+
+def test_it_outlives_a_failure_and_a_signal_makes_its_trial_save(sweep, capsys):
+    trial = Path(sweep[-1], "good")
+
+    def stop():
+        wait_until(lambda: read_metrics(trial))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+    threading.Thread(target=stop, daemon=True).start()
     # Far more steps than it gets to: the signal must come in the middle.
-    command = [sys.executable, "-m", "galore_fp8", *sweep, "train.steps=100000"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
-        deadline = time.monotonic() + 300
-        while not read_metrics(folder / "good") and first.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.05)
-        first.send_signal(signal.SIGTERM)
-        told = first.communicate()[1]
-    assert first.returncode == 130
+    assert main([*sweep, "train.steps=100000"]) == 130
+    told = capsys.readouterr().err
     assert "broken failed" in told and "absent.txt" in told
+    assert find_checkpoint(trial).step == len(read_metrics(trial))
 
-    stopped = read_metrics(folder / "good")
-    steps = f"train.steps={len(stopped) + 3}"
-    assert main([*sweep, steps, "--only", "g*"]) == 0
-    finished = read_metrics(folder / "good")
-    assert finished[:-3] == stopped
-    assert json.loads((folder / "good" / "run.json").read_text())["config"]["logger"]["group"] == folder.name
-    good, broken = csv.DictReader((folder / "report.csv").read_text().splitlines())
-    assert (good["name"], float(good["loss_mean"])) == ("good", finished[-1]["val_loss"])
+
+def test_it_resumes_and_skips_only_what_trained_as_it_now_asks(sweep, tmp_path, capsys):
+    folder, arguments = Path(sweep[-1]), [*sweep, "checkpoint.every=2"]
+    trial, only = folder / "good", [*arguments, "--only", "g*"]
+    assert main(arguments) == 1
+    whole = read_metrics(trial)
+    assert json.loads((trial / "run.json").read_text())["config"]["logger"]["group"] == folder.name
+
+    def assert_changes_are_refused():
+        before = {file: file.read_bytes() for file in trial.rglob("*") if file.is_file()}
+        assert main([*only, "optim.lr=1e-6"]) == 2
+        assert "other settings (optim.lr was" in capsys.readouterr().err
+        write_words(tmp_path / "words.txt", seed=1)
+        assert main(only) == 2
+        assert f"the data of {trial} has changed" in capsys.readouterr().err
+        write_words(tmp_path / "words.txt")
+        assert {file: file.read_bytes() for file in trial.rglob("*") if file.is_file()} == before
+
+    assert_changes_are_refused()
+    (trial / "result.json").unlink()  # as if it had stopped at step 2
+    shutil.rmtree(find_checkpoint(trial).path)
+    assert_changes_are_refused()
+
+    assert main(only) == 0
+    assert read_metrics(trial)[:2] == whole[:2]
+    good, broken = report(folder)
+    assert (good["name"], float(good["loss_mean"])) == ("good", whole[-1]["val_loss"])
     assert "absent.txt" in broken["problem"]
+    log = (trial / "log.txt").read_text()
+    assert main(only) == 0
+    assert (trial / "log.txt").read_text() == log
 
-    log = (folder / "good" / "log.txt").read_text()
-    assert main([*sweep, steps, "--only", "good"]) == 0
-    assert (folder / "good" / "log.txt").read_text() == log
-    assert main([*sweep, steps, "--only", "good", "optim.lr=0.5"]) == 2
-    assert "other settings (optim.lr was" in capsys.readouterr().err
+
+def test_a_diverged_trial_fails_and_is_no_result(sweep, capsys):
+    assert main([*sweep, "--only", "good*", "optim=adamw", "optim.lr=0.01,20"]) == 1
+    assert "1 of 2 trials failed: good,optim.lr=20" in capsys.readouterr().err
+    good, diverged = report(Path(sweep[-1]))
+    assert good["name"] == "good optim.lr=0.01"
+    assert diverged["loss_mean"] == "" and "diverged" in diverged["problem"]
 
 
 def test_a_failed_trial_shows_in_the_exit_status(sweep, capsys):
