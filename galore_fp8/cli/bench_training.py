@@ -27,9 +27,10 @@ def main(argv: list[str]) -> int:
     folder = arguments.out.expanduser()
     rows = results.read_rows(folder)
     jobs = [] if arguments.plot_only else plan_jobs(arguments.cases, arguments.steps, arguments.profile)
-    from galore_fp8.training.device import choose_device  # torch takes seconds to load
+    if jobs:
+        from galore_fp8.training.device import choose_device  # torch takes seconds to load
 
-    choose_device()  # A GPU that cannot be used is one error, not one for each job.
+        choose_device()  # A GPU that cannot be used is one error, not one for each job.
     folder.mkdir(parents=True, exist_ok=True)
 
     started, fresh = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), []

@@ -19,8 +19,8 @@ from galore_fp8.training.metrics import Row, read_metrics
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 20
-_CLOSE_SECONDS = 3 * _PATIENCE_SECONDS
+_PATIENCE_SECONDS = 25
+_CLOSE_SECONDS = 2 * _PATIENCE_SECONDS + 10  # to start, and to finish
 _MOST_WAITING_ROWS = 10_000
 
 
