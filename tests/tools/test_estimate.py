@@ -93,7 +93,7 @@ def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkey
     pytest.importorskip("triton")
     from tests.tools.dry_run import dry_run
 
-    def take_the_memory_only(self, measure=probe.Trial.error):
+    def take_the_memory_only(self, measure=probe.Probe.error):
         measure(self)
         return 0.0
 
@@ -101,7 +101,7 @@ def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkey
     monkeypatch.setattr(
         probe.Setting, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
     )
-    monkeypatch.setattr(probe.Trial, "error", take_the_memory_only)
+    monkeypatch.setattr(probe.Probe, "error", take_the_memory_only)
     overrides = ["experiment=7b_24gb", f"optim.rank={rank}", "model.num_hidden_layers=2"]
     with dry_run() as allocations:
         run = build(load_config(overrides))
