@@ -17,12 +17,6 @@ STATE_VERSION = 1
 _ORDER_BLOCK = 1 << 12
 
 
-def document_ids(tokens: torch.Tensor, eos_token_id: int) -> torch.Tensor:
-    """Number the documents of each row of tokens[B,S] from 0. An EOS belongs to the document it ends."""
-    ends = tokens == eos_token_id
-    return ends.cumsum(-1) - ends.long()
-
-
 def pack(tokens: np.ndarray, seq_len: int) -> np.ndarray:
     """A view [n, seq_len + 1] of tokens[T]. Each row starts on the last one's final target."""
     if len(tokens) <= seq_len:

@@ -60,30 +60,28 @@ class Llama(nn.Module):
         if not self.lm_head.weight.is_meta:
             self.reset_parameters(int(torch.randint(2**31, (), device="cpu")))
 
-    def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, documents: Tensor | None = None
-    ) -> Tensor:
-        """The logits [B, T, vocabulary] of `tokens` [B, T], or with `targets` their mean cross-entropy.
-
-        Args:
-            targets: [B, T], each token's successor. −100 is left out of the mean.
-            documents: [B, T], each token's document. A token attends only within its own.
-        """
-        _check_batch(tokens, targets=targets, documents=documents)
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """The summed cross-entropy of a `Batch`, or without its targets the logits [B, T, vocabulary]."""
+        _check_batch(tokens, targets=targets)
         fused = self.fused and not in_fp8_mode()
-        hidden, pending = self._run_layers(tokens, documents, fused)
+        hidden, pending = self._run_layers(tokens, offsets, fused)
         norm = self.model.norm
         if targets is not None and fused and not isinstance(self.lm_head, FP8Linear):
             return head_loss(hidden, pending, norm.weight, norm.eps, self.lm_head.weight, targets.flatten())
         logits = self.lm_head(norm(hidden + pending))
         if targets is None:
             return logits.unflatten(0, tokens.shape)
-        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets.flatten())
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return F.cross_entropy(logits, targets.flatten(), reduction="sum")
 
-    def _run_layers(self, tokens: Tensor, documents: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
+    def _run_layers(self, tokens: Tensor, offsets: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
         hidden, pending = self.model.embed_tokens(tokens.flatten()), None
         rotary = rotary_table(self.config, tokens.shape[1], compute_dtype(hidden), hidden.device)
-        mask = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
+        mask = None
+        if offsets is not None:
+            places = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
+            documents = torch.bucketize(places, offsets, right=True)
+            mask = (documents[:, None, :, None] == documents[:, None, None]).tril()
         layers, hooked = range(len(self.model.layers)), set()
 
         def run_layer(index: int, hidden: Tensor, pending: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.language import ceil_div, round_up
-from galore_fp8.kernels.layers.cross_entropy import IGNORED, cross_entropy_in_place
+from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.ops.precision import compute_dtype
 from galore_fp8.ops.products import add_product, product
@@ -26,7 +26,7 @@ MOST_LOGITS = 2**28
 def head_loss(
     hidden: Tensor, pending: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, targets: Tensor
 ) -> Tensor:
-    """The mean cross-entropy of `rms_norm(hidden + pending) @ weight.T` against `targets` [tokens]."""
+    """The summed cross-entropy of `rms_norm(hidden + pending) @ weight.T` against `targets` [tokens]."""
     with on_device(hidden.device):
         dtype, trains = compute_dtype(hidden), torch.is_grad_enabled()
         return _HeadLoss.apply(hidden, pending, norm_weight, weight, targets, eps, dtype, trains)
@@ -64,17 +64,15 @@ class _HeadLoss(torch.autograd.Function):
                 add_product(grad_weight, logits.T, chunk.T)
             if trains:
                 product(logits, head.T, dtype, out=chunk)  # the chunk's gradient takes its place
-        count = (targets != IGNORED).sum()
-        ctx.save_for_backward(normed, grad_weight, count, hidden, inverse_rms, norm_weight)
-        return losses.sum() / count
+        ctx.save_for_backward(normed, grad_weight, hidden, inverse_rms, norm_weight)
+        return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        grad_normed, grad_weight, count, hidden, inverse_rms, norm_weight = ctx.saved_tensors
-        scale = grad_loss / count.clamp(min=1)
+        grad_normed, grad_weight, hidden, inverse_rms, norm_weight = ctx.saved_tensors
         grad_hidden, grad_norm, _ = rms_norm_backward(
-            grad_normed * scale, None, hidden, inverse_rms, norm_weight, Form.NONE
+            grad_normed * grad_loss, None, hidden, inverse_rms, norm_weight, Form.NONE
         )
-        grad_weight = None if grad_weight is None else grad_weight.mul_(scale)
+        grad_weight = None if grad_weight is None else grad_weight.mul_(grad_loss)
         return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None

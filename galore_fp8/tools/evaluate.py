@@ -5,10 +5,10 @@ import dataclasses
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from galore_fp8.data import Corpus, document_ids, load_held_out
+from galore_fp8.data import Corpus, load_held_out
+from galore_fp8.data.batch import Batch
 from galore_fp8.models import Llama, LlamaConfig
 from galore_fp8.models.hf import open_pretrained, open_tokenizer
 from galore_fp8.nn import convert_to_fp8
@@ -17,7 +17,9 @@ from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.device import choose_device, usable_precision
+from galore_fp8.training.evaluation import mean_loss
 from galore_fp8.training.folder import TOKENIZER, read_run
+from galore_fp8.training.parallel import World
 
 
 def evaluate_run(run_dir: Path, config: Config, *, own_data: bool) -> dict[str, float]:
@@ -79,17 +81,10 @@ def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
     if not len(rows):
         raise ValueError("the run held no text out; give data.path")
 
-    def summed_loss(tokens: Tensor) -> Tensor:
-        inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
-        documents = document_ids(inputs, corpus.eos_token_id) if config.data.mask_documents else None
-        return model(inputs, targets, documents).double() * len(tokens)
-
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    copies = reuse_weights() if train.reuse_weights else contextlib.nullcontext()
-    with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "fp32"), copies:
-        batches = rows.split(train.micro_batch_size)
-        for batch in tqdm(batches, desc="Evaluating", unit="batch", delay=1, disable=None):
-            total += summed_loss(corpus.validation_at(batch).to(device))
-    loss = total / len(rows)
+    end = corpus.eos_token_id if config.data.mask_documents else None
+    parts = tqdm(rows.split(train.micro_batch_size), desc="Evaluating", unit="batch", delay=1, disable=None)
+    batches = (Batch.of(corpus.validation_at(part), end) for part in parts)
+    with reuse_weights() if train.reuse_weights else contextlib.nullcontext():
+        loss = torch.tensor(mean_loss(model, batches, config.precision, World(device)), dtype=torch.float64)
     sizes = {"tokens": len(rows) * train.seq_len, "seq_len": train.seq_len}
     return {"loss": loss.item(), "perplexity": loss.exp().item(), **sizes}

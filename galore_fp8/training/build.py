@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from galore_fp8.data import Corpus, Loader, document_ids
+from galore_fp8.data import Corpus, Loader
+from galore_fp8.data.batch import Batch
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.kernels.language import round_up
 from galore_fp8.models import Llama, LlamaConfig
@@ -52,14 +53,17 @@ class Run:
     def tokens_per_step(self) -> int:
         return self.loader.batch_size * self.config.train.seq_len
 
-    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean loss of tokens [B, T], in the run's precision."""
-        masked = self.config.data.mask_documents
-        documents = document_ids(inputs, self.corpus.eos_token_id) if masked else None
-        # Autocast's cache of cast weights would outlive a CUDA graph's capture.
-        mixed = self.precision != "fp32"
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
-            return self.model(inputs, targets, documents=documents)
+    def batch(self, sequences: Tensor) -> Batch:
+        """Of some of the corpus's sequences."""
+        return Batch.of(sequences, self.corpus.eos_token_id if self.config.data.mask_documents else None)
+
+
+def summed_loss(model: Llama, batch: Batch, precision: str) -> Tensor:
+    """Over the batch's counted tokens."""
+    # Autocast's cache of cast weights would outlive a CUDA graph's capture.
+    mixed = precision != "fp32"
+    with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+        return model(*batch)
 
 
 def start_world(config: Config) -> World:

@@ -1,20 +1,39 @@
 """The loss on held-out text."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from galore_fp8.training.build import Run
+from galore_fp8.data.batch import Batch
+from galore_fp8.kernels.layers.cross_entropy import IGNORED
+from galore_fp8.models import Llama
+from galore_fp8.training.build import Run, summed_loss
+from galore_fp8.training.parallel import World
+
+
+@torch.no_grad()
+def mean_loss(model: Llama, batches: Iterable[Batch], precision: str, world: World) -> float:
+    """Over the counted tokens of all ranks' `batches`, which are on the CPU. Every rank must call."""
+    total, counted = torch.zeros((), dtype=torch.float64, device=world.device), 0
+    for batch in batches:
+        total += summed_loss(model, batch.to(world.device), precision)
+        counted += batch.counted
+    total, count = world.mean(torch.stack([total, total.new_tensor(counted)]))
+    return (total / count).item()
 
 
 def validation_loss(run: Run, sequences: Tensor) -> float:
-    """The mean loss over `sequences` [n, seq_len + 1], which the ranks share out. Every rank must call."""
-    world, size = run.world, run.config.train.micro_batch_size
-    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    """The mean loss over `sequences` [n, seq_len + 1], which the ranks share out."""
+    world = run.world
+
+    def share(block: Tensor) -> Batch:
+        if world.rank < len(block):
+            return run.batch(block[world.rank :: world.size])
+        # With sharded weights, a rank that has no sequence left must still join the forward pass.
+        idle = run.batch(block[:1])
+        return idle._replace(targets=torch.full_like(idle.targets, IGNORED))
+
+    blocks = sequences.split(run.config.train.micro_batch_size * world.size)
     with run.parallel.evaluating():
-        for block in sequences.split(size * world.size):
-            mine = block[world.rank :: world.size]
-            # With sharded weights, a rank that has no sequence left must still join the forward pass.
-            tokens = (mine if len(mine) else block[:1]).to(world.device)
-            loss = run.loss(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
-            total += loss.double() * len(mine)
-    return world.mean(total).item() * world.size / len(sequences)
+        return mean_loss(run.model, map(share, blocks), run.precision, world)

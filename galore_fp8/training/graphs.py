@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from galore_fp8.data.batch import Batch
 from galore_fp8.kernels.language import round_up
 
 # Enough for plain steps and the default cohorts. A graph takes driver memory, which no cap of torch's counts.
@@ -24,33 +25,43 @@ class Graphs:
     with the step before.
 
     Args:
+        micro_batch: Forward and backward.
+        example: The shapes of every batch to come.
         scope: Entered around a step's micro-batches.
         first_differs: Within that scope, the first micro-batch makes tensors that the others read.
     """
 
-    def __init__(self, scope: Callable[[], contextlib.AbstractContextManager[None]], first_differs: bool):
-        self._scope, self._graphs_per_step = scope, 1 + first_differs
+    def __init__(
+        self,
+        micro_batch: Callable[[Batch], None],
+        example: Batch,
+        scope: Callable[[], contextlib.AbstractContextManager[None]],
+        first_differs: bool,
+    ) -> None:
+        self._slot = Batch(*(tensor.clone() for tensor in example.tensors()))  # What the graphs read.
+        self._micro_batch, self._scope, self._graphs_per_step = micro_batch, scope, 1 + first_differs
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         # These also hold the pool open: torch refuses to capture into one whose graphs have all gone.
         self._kept: dict[Hashable, list[torch.cuda.CUDAGraph]] = {}
         self._running: deque[tuple[torch.cuda.Event, list[torch.cuda.CUDAGraph]]] = deque()
 
-    def rehearse(self, micro_batch: Callable[[], None]) -> None:
+    def rehearse(self) -> None:
         """Really run it once, so that libraries set themselves up outside a capture."""
         gc.collect()  # An earlier run's graphs must not be collected during a capture.
         torch.cuda.empty_cache()
         with self._on_stream(), self._scope():
-            micro_batch()
+            self._micro_batch(self._slot)
         torch.cuda.synchronize()
         _drop_cublas_workspaces()
         torch.cuda.empty_cache()
 
-    def run(self, kind: Hashable, micro_batch: Callable[[], None], slot: Tensor, inputs: Tensor) -> None:
-        """Copy each of `inputs` into `slot` and replay `micro_batch`, which is the same for one `kind`."""
+    def run(self, kind: Hashable, batches: Sequence[Batch]) -> None:
+        """Replay the micro-batch on each of `batches`. Its work must be the same for one `kind`."""
         with self._on_stream():
-            graphs = self._kept.get(kind) or self._capture_with_room(micro_batch)
-            for index, tokens in enumerate(inputs):
-                slot.copy_(tokens)
+            graphs = self._kept.get(kind) or self._capture_with_room()
+            for index, batch in enumerate(batches):
+                for slot, tensor in zip(self._slot.tensors(), batch.tensors(), strict=True):
+                    slot.copy_(tensor)
                 graphs[min(index, len(graphs) - 1)].replay()
             if kind in self._kept or len(self._kept) < KEPT:
                 self._kept[kind] = graphs
@@ -59,22 +70,22 @@ class Graphs:
         while self._running and self._running[0][0].query():
             self._running.popleft()
 
-    def _capture_with_room(self, micro_batch: Callable[[], None]) -> list[torch.cuda.CUDAGraph]:
+    def _capture_with_room(self) -> list[torch.cuda.CUDAGraph]:
         if self._kept:
             with contextlib.suppress(torch.OutOfMemoryError):
-                return self._capture(micro_batch)
+                return self._capture()
             # During a capture, the allocator cannot give up its cache to let the pool grow.
             torch.cuda.empty_cache()
-        return self._capture(micro_batch)
+        return self._capture()
 
-    def _capture(self, micro_batch: Callable[[], None]) -> list[torch.cuda.CUDAGraph]:
+    def _capture(self) -> list[torch.cuda.CUDAGraph]:
         graphs = [torch.cuda.CUDAGraph() for _ in range(self._graphs_per_step)]
         with self._scope():
             for graph in graphs:
                 # Not `torch.cuda.graph`, which waits for the GPU. Relaxed, since Triton may load a kernel.
                 graph.capture_begin(self._pool, capture_error_mode="relaxed")
                 try:
-                    micro_batch()
+                    self._micro_batch(self._slot)
                 finally:
                     graph.capture_end()
                     _drop_cublas_workspaces()

@@ -13,7 +13,7 @@ from galore_fp8.training.build import Run
 from galore_fp8.training.device import peak_flops, peak_memory_gib
 from galore_fp8.training.guards import Guard
 from galore_fp8.training.metrics import MetricsFile, Row
-from galore_fp8.training.step import Outcome
+from galore_fp8.training.step import StepResult
 from galore_fp8.training.wandb_run import Wandb
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Monitor:
     def __init__(self, run: Run, guard: Guard, folder: Path, wandb_id: str, step: int) -> None:
         self.run, self.guard = run, guard
         self.tokens, self.elapsed = 0, 0.0
-        self._pending: Outcome | None = None
+        self._pending: StepResult | None = None
         self._diagnostics: dict[str, float] = {}
         # Since the last row.
         self._steps, self._seconds, self._bytes_before = 0, 0.0, float(run.parallel.bytes_sent)
@@ -70,7 +70,7 @@ class Monitor:
         train = self.run.config.train
         return step % train.log_every == 0 or step == train.steps
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: StepResult) -> None:
         """Take a step that has just been queued, and read the one before it."""
         self.catch_up()
         self._pending = outcome

@@ -1,7 +1,6 @@
 """One optimizer step, queued on the device without waiting for it."""
 
 import contextlib
-import functools
 import logging
 import math
 import time
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 
 from galore_fp8 import ops
+from galore_fp8.data.batch import Batch
 from galore_fp8.ops.subspace import subspace_of
-from galore_fp8.training.build import Run, learning_rate
+from galore_fp8.training.build import Run, learning_rate, summed_loss
 from galore_fp8.training.config import Config
 from galore_fp8.training.graphs import FullGradients, Graphs
 from galore_fp8.training.guards import Guard
@@ -40,7 +40,7 @@ class Moment:
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-class Outcome:
+class StepResult:
     """A step's numbers on their way to the host. Read them a step late, and the device never runs dry."""
 
     def __init__(self, step: int, known: dict[str, float], values: dict[str, Tensor], start: Moment) -> None:
@@ -69,11 +69,9 @@ class Stepper:
         self.uses_graph = capturable and prefers_graph(run.config, run.model_config.hidden_size)
         if train.cuda_graph is True and not self.uses_graph:
             logger.warning("train.cuda_graph=true is ignored: it needs one GPU and parallel=ddp")
-        # Inputs and targets, each contiguous: [2, micro-batches, sequences, tokens].
-        shape = (2, train.micro_batches(run.world.size), train.micro_batch_size, train.seq_len)
-        self._tokens = torch.zeros(shape, dtype=torch.int64, device=device)
-        self._loss = torch.zeros((), device=device)
-        self._slot = self._tokens[:, 0].clone(memory_format=torch.contiguous_format)  # What a graph reads.
+        self._batches: list[Batch] = []
+        self._offsets = 0  # How many each micro-batch has. Shapes change seldom, since this only grows.
+        self._loss, self._count = torch.zeros((), device=device), torch.ones((), device=device)
         self._graphs: Graphs | None = None
         self._full_gradients: FullGradients | None = None
         self._projected = [weight for weight in run.owned.parameters() if subspace_of(weight) is not None]
@@ -85,7 +83,7 @@ class Stepper:
                 if parameter.grad is None and subspace_of(parameter) is None:
                     parameter.grad = torch.zeros_like(parameter)
 
-    def __call__(self, step: int, *, diagnose: bool = False) -> Outcome:
+    def __call__(self, step: int, *, diagnose: bool = False) -> StepResult:
         run, optimizer, config = self.run, self.run.optimizer, self.run.config
         start = self._last_end or Moment(run.world.device)
         self._load(step)
@@ -106,7 +104,7 @@ class Stepper:
         optimizer.zero_grad(set_to_none=False)
 
         values |= {"loss": loss, "grad_norm": grad_norm, "applied": applied}
-        outcome = Outcome(step, {"lr": lr, "bytes_sent": run.parallel.bytes_sent}, values, start)
+        outcome = StepResult(step, {"lr": lr, "bytes_sent": run.parallel.bytes_sent}, values, start)
         self._last_end = outcome.end
         return outcome
 
@@ -128,14 +126,16 @@ class Stepper:
         self._last_end = None
 
     def _load(self, step: int) -> None:
-        world = self.run.world
-        batch = self.run.loader.batch(step - 1, world.rank, world.size)
-        # torch hands out a pinned block again only once the copy from it has finished.
-        staged = torch.empty(self._tokens.shape, dtype=torch.int64, pin_memory=self._tokens.is_cuda)
-        # NumPy copies on this thread, where torch would wake its whole pool for a few kilobytes.
-        inputs, targets = staged.view(2, len(batch), -1).numpy()
-        inputs[:], targets[:] = batch.numpy()[:, :-1], batch.numpy()[:, 1:]
-        self._tokens.copy_(staged, non_blocking=True)
+        run, world = self.run, self.run.world
+        sequences = run.loader.batch(step - 1, world.rank, world.size)
+        batches = [run.batch(part) for part in sequences.split(run.config.train.micro_batch_size)]
+        offsets = max(0 if batch.offsets is None else len(batch.offsets) for batch in batches)
+        if offsets > self._offsets:
+            self._offsets = 2 * offsets
+            self._drop_graphs()
+        self._batches = [batch.padded(self._offsets).to(world.device) for batch in batches]
+        # Every counted token weighs the same, whichever rank and micro-batch it falls to.
+        world.mean(self._count.fill_(sum(batch.counted for batch in batches))).clamp_(min=1 / world.size)
 
     def _find_gradients(self, diagnose: bool) -> dict[str, Tensor]:
         """Run forward and backward in the cheapest way that this step allows. Returns any diagnostics."""
@@ -166,29 +166,26 @@ class Stepper:
     def _run_eagerly(self) -> None:
         self._loss.zero_()
         with self.run.parallel.step():
-            for index, tokens in enumerate(self._tokens.unbind(1), start=1):
-                if index == self._tokens.shape[1]:
+            for batch in self._batches:
+                if batch is self._batches[-1]:
                     self.run.parallel.last_micro_batch()
-                self._micro_batch(tokens)
+                self._micro_batch(batch)
 
     def _run_graphs(self) -> None:
-        run, micro_batches = self.run, self._tokens.transpose(0, 1)
-        micro_batch = functools.partial(self._micro_batch, self._slot)
+        run, batches = self.run, self._batches
         if self._graphs is None:
-            self._graphs = Graphs(
-                run.parallel.step, run.config.train.reuse_weights and len(micro_batches) > 1
-            )
+            reuses = run.config.train.reuse_weights and len(batches) > 1
+            self._graphs = Graphs(self._micro_batch, batches[0], run.parallel.step, reuses)
             self._lend_gradients()
-            self._graphs.rehearse(micro_batch)
+            self._graphs.rehearse()
             run.optimizer.zero_grad(set_to_none=False)
             logger.info("each micro-batch runs as a CUDA graph")
         due = self._lend_gradients()
         self._loss.zero_()
-        self._graphs.run(tuple(map(id, due)), micro_batch, self._slot, micro_batches)
+        self._graphs.run(tuple(map(id, due)), batches)
 
-    def _micro_batch(self, tokens: Tensor) -> None:
-        """`tokens` are the inputs and the targets, [2, sequences, tokens]."""
-        loss = self.run.loss(*tokens) / self._tokens.shape[1]
+    def _micro_batch(self, batch: Batch) -> None:
+        loss = summed_loss(self.run.model, batch, self.run.precision) / self._count
         loss.backward()
         self._loss += loss.detach()
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.data import document_ids, load_corpus, sources, streaming
+from galore_fp8.data import load_corpus, sources, streaming
 from galore_fp8.data.shuffling import permute
 from tests.data.documents import documents_of, prose
 
@@ -107,8 +107,3 @@ def test_bad_requests(corpus):
 def test_random_tokens_cover_their_vocabulary():
     batch = load_corpus("random:50", seq_len=64).train_loader(32).batch(0)
     assert batch.unique().tolist() == list(range(50))
-
-
-def test_an_eos_belongs_to_the_document_it_ends():
-    tokens = torch.tensor([[5, 0, 7, 7, 0, 0, 1], [1, 1, 1, 1, 1, 1, 0]])
-    assert document_ids(tokens, 0).tolist() == [[0, 0, 1, 1, 1, 2, 3], [0] * 7]

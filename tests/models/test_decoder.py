@@ -152,7 +152,10 @@ def test_the_loss_of_many_chunks_leaves_out_ignored_targets(real_device):
     twin.fused = False
     tokens, targets = batch(real_device, (30, 46))
     targets = targets.masked_fill(tokens % 5 == 0, -100)
-    loss, expected = model(tokens, targets), F.cross_entropy(twin(tokens).flatten(0, 1), targets.flatten())
+    loss, expected = (
+        model(tokens, targets),
+        F.cross_entropy(twin(tokens).flatten(0, 1), targets.flatten(), reduction="sum"),
+    )
     (loss + expected).backward()
     assert relative_error(loss, expected) < 1e-6
     for param, other in zip(model.parameters(), twin.parameters(), strict=True):
@@ -161,8 +164,8 @@ def test_the_loss_of_many_chunks_leaves_out_ignored_targets(real_device):
 
 def test_documents_do_not_attend_to_each_other(real_device):
     model, (tokens, _) = build(real_device), batch(real_device)
-    documents = (torch.arange(45, device=real_device) >= 20).expand(3, -1)
-    assert relative_error(model(tokens, documents=documents)[:, 20:], model(tokens[:, 20:])) < 1e-5
+    offsets = torch.tensor([0, 20, 45, 65, 90, 110, 135, 135], device=real_device).int()
+    assert relative_error(model(tokens, offsets=offsets)[:, 20:], model(tokens[:, 20:])) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -245,5 +248,3 @@ def test_a_batch_of_the_wrong_shape_is_named():
         model(tokens[0])
     with pytest.raises(ValueError, match="targets"):
         model(tokens, targets.T)
-    with pytest.raises(ValueError, match="documents"):
-        model(tokens, targets, targets[:, 1:])

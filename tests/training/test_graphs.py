@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from galore_fp8.cli.config import load_config
+from galore_fp8.data.batch import Batch
 from galore_fp8.tools.bench.training import ours
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build
@@ -88,7 +89,7 @@ needs_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="real graphs ar
     ("case", "kept", "captures"),
     [
         ("train.grad_accum=3 precision=fp8", 12, 6),
-        ("train.grad_accum=1", 1, 5),
+        ("train.grad_accum=1 data.mask_documents=true", 1, 5),
         ("train.grad_accum=2 train.reuse_weights=false model.activation_checkpointing=true", 2, 4),
         ("train.grad_accum=2 model.fused=false optim.cohorts=1", 12, 4),
         ("train.grad_accum=2 optim.gradient=full", 12, 2),
@@ -102,28 +103,33 @@ def test_replays_train_as_eager_steps_do(case, kept, captures, gpu, tmp_path, mo
     assert len(gpu.tapes) == captures
 
 
-def run_kind(runner, kind, micro_batch=lambda: None):
-    runner.run(kind, micro_batch, torch.zeros(1), torch.ones(2, 1))
+BATCH = Batch.of(torch.zeros(1, 2))
+
+
+def runner_of(micro_batch):
+    return graphs.Graphs(micro_batch, BATCH, contextlib.nullcontext, first_differs=False)
 
 
 def test_a_graph_for_one_use_lives_until_its_replays_are_over(gpu, monkeypatch):
     monkeypatch.setattr(graphs, "KEPT", 1)
-    runner, gpu.is_idle = graphs.Graphs(contextlib.nullcontext, first_differs=False), False
+    runner, gpu.is_idle = runner_of(mock.Mock()), False
     for kind in "aba":
-        run_kind(runner, kind)
+        runner.run(kind, [BATCH] * 2)
     assert [tape() is not None for tape in gpu.tapes] == [True, True]
     gpu.is_idle = True
-    run_kind(runner, "a")
+    runner.run("a", [BATCH] * 2)
     assert [tape() is not None for tape in gpu.tapes] == [True, False]
 
 
 def test_a_capture_that_runs_out_of_memory_is_tried_once_more(gpu):
-    runner = graphs.Graphs(contextlib.nullcontext, first_differs=False)
-    run_kind(runner, "a")
-    run_kind(runner, "b", mock.Mock(side_effect=[torch.OutOfMemoryError, None]))
+    runner = runner_of(
+        mock.Mock(side_effect=[None, torch.OutOfMemoryError, None, *[torch.OutOfMemoryError] * 2])
+    )
+    runner.run("a", [BATCH])
+    runner.run("b", [BATCH])
     graphs.torch.cuda.empty_cache.assert_called_once()
     with pytest.raises(torch.OutOfMemoryError):
-        run_kind(runner, "c", mock.Mock(side_effect=torch.OutOfMemoryError))
+        runner.run("c", [BATCH])
 
 
 @needs_cpu

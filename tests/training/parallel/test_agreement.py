@@ -3,7 +3,9 @@
 import functools
 
 import pytest
+import torch.nn.functional as F
 
+from galore_fp8.data.batch import Batch
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
@@ -105,3 +107,39 @@ def test_fsdp_divides_weights_and_moments_among_the_ranks(size):
     for key in (key for key in whole if not key.endswith(("/left", "/right"))):
         assert sum(part[key].numel() for part in parts) == whole[key].numel()
         assert max(part[key].numel() for part in parts) < 1.1 * whole[key].numel() / size
+
+
+def train_on_uneven_answers(settings):
+    """Of a step's eight sequences, only the first two and the last count any token: 16, 1 and 3 of them."""
+    run = small_run(settings)
+    counted = {}
+
+    def masked(sequences):
+        batch = Batch.of(sequences)
+        for targets, tokens in zip(batch.targets, sequences, strict=True):
+            targets[counted[tuple(tokens.tolist())] :] = -100
+        return batch
+
+    for step in range(3):
+        counted |= zip(map(tuple, run.loader.batch(step).tolist()), [16, 1, 0, 0, 0, 0, 0, 3], strict=True)
+    run.batch = masked
+    first = run.loader.batch(0)
+    evaluated = validation_loss(run, first)
+    if run.config.parallel.strategy == "ddp":
+        inputs, targets, _ = masked(first)
+        exact = F.cross_entropy(run.model(inputs).double().flatten(0, 1), targets.flatten())
+        assert evaluated == pytest.approx(exact.item(), rel=1e-6)
+    return [evaluated, *losses(Stepper(run), range(1, 4))]
+
+
+def train_each_way(cases):
+    return [train_on_uneven_answers(settings) for settings in cases]
+
+
+def test_every_counted_token_weighs_the_same_however_the_step_is_split():
+    whole, *others = run_ranks(
+        0, train_each_way, [{"train.micro_batch_size": 8}, {}, {"model.fused": False}]
+    )[0]
+    assert whole[0] == pytest.approx(whole[1], rel=1e-6)
+    for split in others + run_ranks(2, train_each_way, [DDP, FSDP])[0]:
+        assert split == pytest.approx(whole, rel=1e-5)
