@@ -1,29 +1,35 @@
-"""`load_corpus`: from a path and a tokenizer's name to packed sequences."""
+"""`load_corpus`: from a path and a tokenizer's name to packed sequences, by way of the cache."""
 
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from galore_fp8.data.building import build_held_out, build_stream_head, build_tokens, map_array
 from galore_fp8.data.cache import Cache, fingerprint
-from galore_fp8.data.files import ReadOptions
-from galore_fp8.data.loader import Loader, MappedLoader, pack
-from galore_fp8.data.sources import Source, open_held_out, open_sources
-from galore_fp8.data.streaming import Stream, StreamLoader
-from galore_fp8.data.tokenization import BpeTokenizer, Tokenizer, cache_key, choose_tokenizer
+from galore_fp8.data.loader import Loader, MappedLoader, map_array, pack
+from galore_fp8.data.pieces import Holdout, Marked, Piece, plan_holdout, take_chars
+from galore_fp8.data.read import ReadOptions
+from galore_fp8.data.sources import Paths, Source, StrPath, open_held_out, open_sources
+from galore_fp8.data.stream import Stream, StreamLoader, WindowReader
+from galore_fp8.data.tokens import BpeTokenizer, Tokenizer, cache_key, choose_tokenizer
 
 logger = logging.getLogger(__name__)
 
-StrPath = str | os.PathLike[str]
+Plan = tuple[Marked, Iterable[Piece]]  # what to tokenize, and the text that a new tokenizer may learn from
 
 _RANDOM_TOKENS = 1 << 24
+_BPE_CHARS = 1 << 28  # the trainer keeps a count of every distinct word, so its input is bounded
+_STREAM_HEAD_CHARS = 1 << 25
+_STREAM_FRACTION = 0.1
+_STREAM_HELD_OUT_CHARS = int(_STREAM_FRACTION * _STREAM_HEAD_CHARS)
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,9 +39,10 @@ class Corpus:
     vocab_size: int
     eos_token_id: int
     identity: dict[str, str]  # fingerprints of the "data" and the "tokenizer", the same on any machine
-    _train: np.ndarray | Stream = dataclasses.field(repr=False)
+    _train: np.ndarray = dataclasses.field(repr=False)
     _validation: np.ndarray = dataclasses.field(repr=False)
     _tokenizer: Tokenizer | None = dataclasses.field(repr=False)
+    stream: Stream | None = None  # in place of `_train`
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -45,7 +52,7 @@ class Corpus:
     @property
     def train_sequences(self) -> int | None:
         """The length of an epoch; None for a stream."""
-        return None if isinstance(self._train, Stream) else len(self._train)
+        return None if self.stream else len(self._train)
 
     def save_tokenizer(self, folder: StrPath) -> None:
         """Write the files that `AutoTokenizer.from_pretrained(folder)` loads; none for random tokens."""
@@ -55,8 +62,8 @@ class Corpus:
 
     def train_loader(self, batch_size: int, seed: int = 0) -> Loader:
         """`batch_size` counts a step's sequences over all ranks and micro-batches."""
-        if isinstance(self._train, Stream):
-            return StreamLoader(self._train, batch_size, seed)
+        if self.stream:
+            return StreamLoader(self.stream, batch_size, seed)
         if len(self._train) < batch_size:
             logger.warning("a batch of %d repeats the corpus's %d sequences", batch_size, len(self._train))
         return MappedLoader(self._train, batch_size, seed)
@@ -78,24 +85,24 @@ class Corpus:
 
 
 def load_corpus(
-    path: StrPath | None = None,
+    path: Paths | None = None,
     *,
     seq_len: int,
     tokenizer: StrPath = "bytes",
-    text_column: str | None = None,
-    sample_by: str = "document",
-    validation_path: StrPath | None = None,
+    validation_path: Paths | None = None,
     validation_fraction: float | None = None,
     name: str | None = None,
     revision: str | None = None,
     streaming: bool = False,
     cache_dir: StrPath | None = None,
+    **reading: Any,
 ) -> Corpus:
     """Tokenize `path`, or find it in the cache. Any number of processes may call this at once.
 
-    `path` is a file, a folder, a glob, a Hub dataset (with its `name` and `revision`), "random:VOCAB", or
-    None for Moby-Dick. `tokenizer` is "bytes", "bpe:SIZE", a Hub name or a folder. The validation text is
-    `validation_path`, else the dataset's own split, else `validation_fraction` of the text; 0 means none.
+    `path` is a file, a folder, a glob, a list of those, a Hub dataset (with its `name` and `revision`),
+    "random:VOCAB", or None for Moby-Dick. `tokenizer` is "bytes", "bpe:SIZE", a Hub name or a folder. The
+    validation text is `validation_path`, else the dataset's own split, else `validation_fraction` of the
+    text; 0 means none. `reading` takes the fields of `ReadOptions`, such as `text_column` and `encoding`.
     """
     if seq_len < 1:
         raise ValueError(f"seq_len must be positive, got {seq_len}")
@@ -104,79 +111,156 @@ def load_corpus(
     if str(path).startswith("random:"):
         return _random_corpus(str(path), seq_len)
 
-    paths = [None if given is None else os.fspath(given) for given in (path, validation_path)]
-    options = ReadOptions(text_column, sample_by)
+    options = ReadOptions(**reading)
     train, validation = open_sources(
-        paths[0], paths[1], options, name=name, revision=revision, streaming=streaming
+        path, validation_path, options, name=name, revision=revision, streaming=streaming
     )
     if validation_fraction == 0 and validation_path is None:
         validation = None
     fraction = None if validation or validation_fraction is None else float(validation_fraction)
-    choice = choose_tokenizer(os.fspath(tokenizer))
-    build = build_stream_head if streaming else build_tokens
-    folder, data = _cached(
-        Cache(cache_dir),
-        [train, validation] if validation else [train],
-        streaming,
-        [cache_key(choice), fraction],
-        lambda folder: build(folder, train, validation, choice, fraction),
-    )
-    ready = BpeTokenizer.load(folder) if isinstance(choice, int) else choice
-    sequences: np.ndarray | Stream
+    choice = choose_tokenizer(os.fspath(tokenizer), options.markers)
+
+    def plan(folder: Path) -> Plan:
+        if streaming:
+            return _plan_stream(train, validation, fraction, folder)
+        return _plan_tokens(train, validation, fraction)
+
+    sources = [train, validation] if validation else [train]
+    folder, ready, identity = _tokenized(Cache(cache_dir), sources, choice, fraction, streaming, plan)
+    sequences = held_out = pack(np.empty(0, ready.dtype), seq_len)
+    stream = None
     if streaming:
         reserved = frozenset(map_array(folder / "reserved.bin", "<u8").tolist())
-        sequences = Stream(train, ready, reserved, seq_len)
+        stream = Stream(seq_len, functools.partial(WindowReader, train, ready, reserved, seq_len))
     else:
         sequences = _packed(folder / "train.bin", ready, seq_len, train.label)
-    if fraction == 0:
-        held_out = pack(np.empty(0, ready.dtype), seq_len)
-    else:
+    if fraction != 0:
         advice = ", or give a larger validation_fraction or validation_path"
-        held_out = _packed(folder / "validation.bin", ready, seq_len, (validation or train).label, advice)
-    identity = {"data": data, "tokenizer": ready.identity}
-    return Corpus(ready.vocab_size, ready.eos_token_id, identity, sequences, held_out, ready)
+        held_out = _packed(folder / "validation.bin", ready, seq_len, sources[-1].label, advice)
+    return Corpus(ready.vocab_size, ready.eos_token_id, identity, sequences, held_out, ready, stream)
 
 
 def load_held_out(
-    path: StrPath,
+    path: Paths,
     *,
     seq_len: int,
     tokenizer: StrPath,
-    text_column: str | None = None,
-    sample_by: str = "document",
+    name: str | None = None,
+    revision: str | None = None,
     streaming: bool = False,
     cache_dir: StrPath | None = None,
-    **hub: str | None,
+    **reading: Any,
 ) -> Corpus:
     """Text to evaluate on: the validation or test split of `path`, else all of it; a stream's start."""
-    source = open_held_out(os.fspath(path), ReadOptions(text_column, sample_by), streaming=streaming, **hub)
-    ready = choose_tokenizer(os.fspath(tokenizer))
-    if isinstance(ready, int):
+    options = ReadOptions(**reading)
+    source = open_held_out(path, options, name=name, revision=revision, streaming=streaming)
+    choice = choose_tokenizer(os.fspath(tokenizer), options.markers)
+    if isinstance(choice, int):
         raise ValueError(f"evaluation needs the model's own tokenizer, not a new {tokenizer}")
-    build = functools.partial(build_held_out, source=source, tokenizer=ready, streaming=streaming)
-    folder, data = _cached(Cache(cache_dir), [source], streaming, [cache_key(ready), "held out"], build)
+
+    def plan(_: Path) -> Plan:
+        pieces = take_chars(source, _STREAM_HELD_OUT_CHARS) if streaming else _progress(source, "Tokenizing")
+        return ((piece, True) for piece in pieces), ()
+
+    folder, ready, identity = _tokenized(Cache(cache_dir), [source], choice, "held out", streaming, plan)
     sequences = _packed(folder / "validation.bin", ready, seq_len, source.label)
-    identity = {"data": data, "tokenizer": ready.identity}
     return Corpus(ready.vocab_size, ready.eos_token_id, identity, sequences[:0], sequences, ready)
 
 
-def _cached(
-    cache: Cache, sources: list[Source], streaming: bool, settings: list[Any], build: Callable[[Path], Any]
-) -> tuple[Path, str]:
-    """The folder that `build` has filled for these sources and settings, and a fingerprint of their text."""
+def _tokenized(
+    cache: Cache,
+    sources: Sequence[Source],
+    choice: Tokenizer | int,
+    held_out: float | str | None,
+    streaming: bool,
+    plan: Callable[[Path], Plan],
+) -> tuple[Path, Tokenizer, dict[str, str]]:
+    """The cache's folder for these sources and settings, its tokenizer, and the corpus's identity."""
+    label, options = sources[0].label, sources[0].options
+    keys = [source.key(cache, streaming) for source in sources]
 
-    def source_keys() -> list[str]:
-        return [source.key(cache, streaming) for source in sources]
+    def build(folder: Path) -> dict[str, Any]:
+        (marked, sample), ready = plan(folder), choice
+        if isinstance(ready, int):
+            ready = BpeTokenizer.train((piece.text for piece in sample), ready, options.markers)
+            ready.save(folder)
+        content = ready.write(folder, marked)
+        if not streaming and [source.key(cache, streaming) for source in sources] != keys:
+            raise ValueError(f"{label} changed while it was being read")
+        return {"content": content, "dtype": ready.dtype, "skipped": sum(each.skipped for each in sources)}
 
-    def checked_build(folder: Path) -> Any:
-        built = build(folder)
-        if not streaming and source_keys() != keys:
-            raise ValueError(f"{sources[0].label} changed while it was being read")
-        return built
+    key, reading = [keys, cache_key(choice), held_out, streaming], [options.encoding, options.columns]
+    # Format 2 holds what its readers guessed, so it serves only the settings of the runs that began on it.
+    earlier = None if options.markers or any(reading) else cache.find("tokens", key, version=2)
+    folder, built = earlier or cache.entry("tokens", [*key, *reading, options.markers], build)
+    if earlier:
+        logger.warning(
+            "%s: its tokens in %s are of format 2, which counted no skipped records", label, folder
+        )
+    else:
+        level, where = logging.WARNING if built["skipped"] else logging.INFO, " at its start" * streaming
+        logger.log(level, "%s: skipped %d null or blank records%s", label, built["skipped"], where)
 
-    keys = source_keys()
-    folder, built = cache.entry("tokens", [keys, *settings, streaming], checked_build)
-    return folder, fingerprint(keys, built["content"]) if streaming else built["content"]
+    data = content = built["content"]
+    if streaming:  # A broken line far into a stream gets mended, and the run must then go on.
+        seen = [keys, reading, options.markers]
+        data = fingerprint(cache.remember("openings", seen, lambda: [s.opening() for s in sources]), content)
+        if not options.markers:  # Runs begun on format 2 know their files by their first sizes too.
+            data = cache.remember("streams", [data, label], lambda: fingerprint(keys, content))
+    ready = BpeTokenizer.load(folder, options.markers) if isinstance(choice, int) else choice
+    return folder, ready, {"data": data, "tokenizer": ready.identity}
+
+
+def _plan_tokens(train: Source, validation: Source | None, fraction: float | None) -> Plan:
+    holdout = _survey(train, _progress(train, "Reading"), 0 if validation else fraction)
+    reserved = {piece.digest() for piece in validation or ()}
+
+    def marked(task: str) -> Marked:
+        pieces = _without(_progress(train, task, holdout.chars), reserved)
+        yield from holdout.mark(pieces, train.options.markers)
+        yield from ((piece, True) for piece in validation or ())
+
+    training = (piece for piece, held in marked("Training the tokenizer") if not held)
+    return marked("Tokenizing"), itertools.islice(training, 0, None, -(-holdout.chars // _BPE_CHARS))
+
+
+def _plan_stream(train: Source, validation: Source | None, fraction: float | None, folder: Path) -> Plan:
+    """Hold out text from the start of a stream, and write the digests of what training must pass over."""
+    if validation:
+        held_out = take_chars(validation, _STREAM_HELD_OUT_CHARS)
+    else:
+        head = take_chars(_progress(train, "Reading"), _STREAM_HEAD_CHARS)
+        holdout = _survey(train, head, _STREAM_FRACTION if fraction is None else fraction)
+        if holdout.tail:
+            raise ValueError(
+                f"{train.label} is too small to hold part of it out as a stream; unset streaming"
+            )
+        held_out = [piece for piece, held in holdout.mark(head, train.options.markers) if held]
+    reserved = {piece.digest() for piece in held_out}
+    np.array(sorted(reserved), "<u8").tofile(folder / "reserved.bin")
+
+    def sample() -> Iterator[Piece]:
+        yield from take_chars(_without(_progress(train, "Reading"), reserved), _BPE_CHARS // 4)
+
+    return ((piece, True) for piece in held_out), sample()
+
+
+def _survey(source: Source, pieces: Iterable[Piece], fraction: float | None) -> Holdout:
+    holdout = plan_holdout(pieces, fraction)
+    if not holdout.chars:
+        raise ValueError(f"{source.label} holds no text")
+    return holdout
+
+
+def _without(pieces: Iterable[Piece], reserved: set[int]) -> Iterable[Piece]:
+    return (piece for piece in pieces if piece.digest() not in reserved) if reserved else pieces
+
+
+def _progress(pieces: Iterable[Piece], task: str, chars: int | None = None) -> Iterator[Piece]:
+    with tqdm(desc=task, total=chars, unit="char", unit_scale=True, delay=1, mininterval=1) as bar:
+        for piece in pieces:
+            bar.update(len(piece.text))
+            yield piece
 
 
 def _packed(file: Path, tokenizer: Tokenizer, seq_len: int, label: str, advice: str = "") -> np.ndarray:

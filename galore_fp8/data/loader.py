@@ -6,15 +6,19 @@ on, and each rank a consecutive share of those. Nothing else has a say, so any n
 
 import abc
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from galore_fp8.data.shuffling import permute
-
-STATE_VERSION = 1
+STATE_VERSION = 2
+_ROUNDS = 6
 _ORDER_BLOCK = 1 << 12
+
+
+def map_array(path: Path, dtype: str) -> np.ndarray:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
 
 def pack(tokens: np.ndarray, seq_len: int) -> np.ndarray:
@@ -37,20 +41,24 @@ class Loader(abc.ABC):
         if self.batch_size % world_size:
             raise ValueError(f"{world_size} ranks cannot share a batch of {self.batch_size} sequences")
         share = self.batch_size // world_size
-        position = step * self.batch_size + rank * share
-        end, parts = position + share, []
-        while position < end:
-            parts.append(self._sequences(position, end - position))
-            position += len(parts[-1])
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+        rows = self._rows(step * self.batch_size, rank * share, (rank + 1) * share)
+        return torch.from_numpy(rows.astype(np.int64))
 
     def state_dict(self) -> dict[str, Any]:
         """What lets a new loader reach the coming steps quickly. It never changes what they hold."""
         return {"version": STATE_VERSION}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
+        if state.get("version") not in (1, STATE_VERSION):
             raise ValueError(f"the loader's state has version {state.get('version')}, not {STATE_VERSION}")
+
+    def _rows(self, first: int, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop` of the batch that begins with sequence `first`."""
+        parts = []
+        while start < stop:
+            parts.append(self._sequences(first + start, stop - start))
+            start += len(parts[-1])
+        return np.concatenate(parts)
 
     @abc.abstractmethod
     def _sequences(self, position: int, count: int) -> np.ndarray:
@@ -75,3 +83,24 @@ def _order(size: int, seed: int, epoch: int, block: int) -> np.ndarray:
     """Part of an epoch's order. A block costs little more to compute than a batch, and serves many."""
     start = block * _ORDER_BLOCK
     return permute(np.arange(start, min(start + _ORDER_BLOCK, size)), size, seed, epoch)
+
+
+def permute(positions: np.ndarray, size: int, *seeds: int) -> np.ndarray:
+    """The entries at `positions` of the permutation of range(size) that `seeds` select.
+
+    Each round is a bijection on the integers below the next power of two. An entry that lands past `size` is
+    sent through again until it lands inside (cycle walking), which keeps the whole a bijection.
+    """
+    bits = max((size - 1).bit_length(), 4)
+    mask, shift = (1 << bits) - 1, bits // 2
+    keys = np.random.SeedSequence([seed % (1 << 64) for seed in seeds]).generate_state(2 * _ROUNDS, np.uint64)
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        walked = values[pending]
+        for factor, offset in keys.reshape(_ROUNDS, 2):
+            walked = (walked * (factor | 1) + offset) & mask
+            walked ^= walked >> shift
+        values[pending] = walked
+        pending = pending[walked >= size]
+    return values.astype(np.int64)

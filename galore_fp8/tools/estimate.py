@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from itertools import groupby
 
-from galore_fp8.data.tokenization import choose_tokenizer
+from galore_fp8.data.tokens import choose_tokenizer
 from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.models import LlamaConfig
 from galore_fp8.ops.head import chunk_rows

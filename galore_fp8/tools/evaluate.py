@@ -61,7 +61,6 @@ def _held_out(config: Config, tokenizer: Path) -> Corpus:
     options = dataclasses.asdict(config.data)
     for name in ("tokenizer", "mask_documents", "validation_path", "validation_fraction"):
         del options[name]
-    del options["columns"], options["encoding"], options["special_tokens"]
     return load_held_out(seq_len=config.train.seq_len, tokenizer=tokenizer, **options)
 
 

@@ -1,27 +1,26 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from galore_fp8.data import corpus as corpus_module
-from galore_fp8.data import load_corpus
+from galore_fp8.data import load_corpus, tokens
+from galore_fp8.data.tokens import Tokenizer
 from tests.data.documents import prose, read
+from tests.support.ranks import Ranks
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The folders into which text has been tokenized."""
-    folders, real = [], corpus_module.build_tokens
+    folders, real = [], Tokenizer.write
 
-    def build_tokens(folder, *arguments):
+    def write(self, folder, marked):
         folders.append(folder)
-        return real(folder, *arguments)
+        return real(self, folder, marked)
 
-    monkeypatch.setattr(corpus_module, "build_tokens", build_tokens)
+    monkeypatch.setattr(Tokenizer, "write", write)
     return folders
 
 
@@ -65,40 +64,34 @@ def test_a_truncated_entry_is_built_again(corpus_file, cache, name):
     assert read(corpus_file) == prose(400)
 
 
-KILLED_WHILE_WRITING = """
-import os, signal, sys
-from galore_fp8.data import building, load_corpus, tokenization
+def killed_while_writing(path, cache):
+    tokens._BATCH_CHARS, calls, real = 1000, iter(range(100)), Tokenizer.encode
 
-building._BATCH_CHARS, calls, real = 1000, iter(range(100)), tokenization.Tokenizer.encode
+    def encode(self, pieces):
+        if next(calls) == 60:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(self, pieces)
 
-def encode(self, pieces):
-    if next(calls) == 60:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return real(self, pieces)
-
-tokenization.Tokenizer.encode = encode
-load_corpus(sys.argv[1], seq_len=1, validation_fraction=0)
-"""
+    Tokenizer.encode = encode
+    read(path, cache_dir=cache)
 
 
-def test_a_killed_build_leaves_nothing_that_is_trusted(corpus_file, cache, pytestconfig):
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLED_WHILE_WRITING, corpus_file], cwd=pytestconfig.rootpath
-    )
-    assert killed.returncode == -signal.SIGKILL
+def test_a_killed_build_leaves_nothing_that_is_trusted(corpus_file, cache):
+    with Ranks(0, killed_while_writing, corpus_file, cache) as killed:
+        assert killed.exit_codes() == [-signal.SIGKILL]
     assert next(cache.glob("tokens/*.partial/train.bin")).stat().st_size > 0
     assert read(corpus_file) == prose(400)
     assert not list(cache.glob("tokens/*.partial"))
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(corpus_file, write_jsonl, cache, monkeypatch):
-    real = corpus_module.build_tokens
+    real = Tokenizer.write
 
-    def build_tokens(*arguments):
+    def write(*arguments):
         write_jsonl(["something else"])
         return real(*arguments)
 
-    monkeypatch.setattr(corpus_module, "build_tokens", build_tokens)
+    monkeypatch.setattr(Tokenizer, "write", write)
     with pytest.raises(ValueError, match="changed while it was being read"):
         read(corpus_file)
     assert not list(cache.glob("tokens/*/"))

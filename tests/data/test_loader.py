@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.data import load_corpus, sources, streaming
-from galore_fp8.data.shuffling import permute
+from galore_fp8.data import load_corpus, sources, stream
+from galore_fp8.data.loader import permute
 from tests.data.documents import documents_of, prose
 
 
 @pytest.fixture(params=[False, True], ids=["cached", "streamed"])
 def corpus(request, tmp_path, write_jsonl, monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_CHARS", 3000)
+    monkeypatch.setattr(stream, "WINDOW_CHARS", 3000)
     for shard in range(4):
         write_jsonl(prose(50, seed=shard), f"shards/{shard}.jsonl")
     return load_corpus(tmp_path / "shards", seq_len=32, streaming=request.param)

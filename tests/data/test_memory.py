@@ -3,20 +3,21 @@ import tracemalloc
 
 import pytest
 
-from galore_fp8.data import building, decoding, load_corpus
+from galore_fp8.data import load_corpus, read, tokens
 from tests.data.documents import prose
 
 
-@pytest.mark.parametrize("name", ["one line.txt", "lines.jsonl", "one line.json"])
+@pytest.mark.parametrize("name", ["one line.txt", "lines.jsonl", "one line.json", "rows.tsv"])
 def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(decoding, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(building, "_BATCH_CHARS", 1 << 16)
+    monkeypatch.setattr(read, "PART_CHARS", 1 << 16)
+    monkeypatch.setattr(tokens, "_BATCH_CHARS", 1 << 16)
     (filler,), peaks = prose(1, words=800), []
     for count in (300, 3000):
         texts = [f"{index} {filler}" for index in range(count)]
         forms = {
             ".txt": " ".join(texts),
             ".jsonl": "\n".join(map(json.dumps, texts)),
+            ".tsv": "\n".join(["text", *texts]),
             ".json": json.dumps(texts),
         }
         path = tmp_path / name

@@ -28,6 +28,16 @@ def test_a_folder_or_a_glob_of_text_files_equals_one_table(tmp_path, write_jsonl
     assert forms[0].identity == forms[1].identity
 
 
+def test_a_list_of_paths_is_read_in_order(tmp_path, write_jsonl, hub):
+    (tmp_path / "b.txt").write_text("a story")
+    assert read([tmp_path / "b.txt", write_jsonl(TRAIN)]) == ["a story", *TRAIN]
+    held_out = [write_jsonl(VALIDATION[:2], "v1.jsonl"), write_jsonl(VALIDATION[2:], "v2.jsonl")]
+    assert splits(write_jsonl(TRAIN), validation_path=held_out) == (TRAIN, VALIDATION)
+    assert splits([tmp_path / "repo/en", tmp_path / "b.txt"]) == ([*TRAIN, "a story"], VALIDATION)
+    with pytest.raises(ValueError, match="not the dataset someone/stories"):
+        read([tmp_path / "b.txt", "someone/stories"], name="en")
+
+
 def test_files_named_as_splits_are_splits(tmp_path, write_jsonl):
     write_jsonl(TRAIN, "set/train-00000.jsonl")
     write_jsonl(VALIDATION, "set/valid.jsonl")
@@ -136,6 +146,7 @@ def test_a_streamed_hub_dataset(hub):
     [
         ("missing/corpus.jsonl", "no such file or folder: missing/corpus.jsonl"),
         ("nothing*.txt", "found no text"),
+        ([], "the data path is empty"),
         (" ", "the data path is empty"),
         ("/dev/null", "a pipe or a device"),
         ("someone/else", "neither a local file nor a dataset that loads: .* exist on the Hub"),

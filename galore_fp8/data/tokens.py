@@ -1,7 +1,11 @@
-"""The three kinds of tokenizer behind one interface. Only a pretrained one needs transformers to encode."""
+"""From pieces to files of token ids, by any of three kinds of tokenizer.
+
+With `markers`, text that spells a special token gives that token's id. Without, it is ordinary characters.
+"""
 
 import abc
 import functools
+import hashlib
 import importlib.util
 import itertools
 import json
@@ -14,11 +18,10 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from galore_fp8.data.cache import fingerprint
-from galore_fp8.data.pieces import Piece
+from galore_fp8.data.pieces import Marked, Piece
 
 EOS = "<|endoftext|>"
-# `split_special_tokens`: a document that spells out EOS holds those characters, not an end of document.
-_SETTINGS = {"eos_token": EOS, "split_special_tokens": True, "clean_up_tokenization_spaces": False}
+_BATCH_CHARS = 1 << 21  # tokenized at once, on all cores
 _PROBE = " It's 12345  Caf\u00e9s,\n\tcafe\u0301s \ufb01 \u4e2d\u6587 \U0001f40b."
 
 
@@ -27,6 +30,7 @@ class Tokenizer(abc.ABC):
     eos_token_id: int
     separator: list[int]  # follows every document
     identity: str  # stays the same across library versions
+    markers: bool
 
     @property
     def dtype(self) -> str:
@@ -36,10 +40,35 @@ class Tokenizer(abc.ABC):
         parts = [np.empty(0, self.dtype)]
         separator = np.array(self.separator, self.dtype)
         for piece, ids in zip(pieces, self._encode([piece.text for piece in pieces]), strict=True):
-            parts.append(np.asarray(ids, self.dtype))
+            # Text may spell the start and end tokens that stand between documents anyway.
+            opens = self.markers and len(ids) > 0 and ids[0] in self.separator[1:]
+            closes = self.markers and len(ids) > 0 and ids[-1] == self.eos_token_id
+            parts.append(np.asarray(ids, self.dtype)[int(opens) :])
             if piece.ends_document:
-                parts.append(separator)
+                parts.append(separator[int(closes) :])
         return np.concatenate(parts)
+
+    def write(self, folder: Path, marked: Marked) -> str:
+        """Fill train.bin and validation.bin. Returns a hash of their text, the same in every file format."""
+        content = hashlib.sha256()
+        with (folder / "train.bin").open("wb") as train, (folder / "validation.bin").open("wb") as validation:
+            batches: tuple[list[Piece], list[Piece]] = ([], [])
+
+            def flush() -> None:
+                for file, batch in zip((train, validation), batches, strict=True):
+                    file.write(self.encode(batch).tobytes())
+                    batch.clear()
+
+            chars = 0
+            for piece, held in marked:
+                content.update(piece.text.encode() + bytes([0xFF, held, piece.ends_document]))
+                batches[held].append(piece)
+                chars += len(piece.text)
+                if chars >= _BATCH_CHARS:
+                    flush()
+                    chars = 0
+            flush()
+        return content.hexdigest()[:32]
 
     @abc.abstractmethod
     def _encode(self, texts: list[str]) -> Iterable[Any]: ...
@@ -54,27 +83,29 @@ class Tokenizer(abc.ABC):
 class BpeTokenizer(Tokenizer):
     """Byte-level BPE, so that any text has an exact encoding."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self.backend = backend
-        backend.encode_special_tokens = True
+    def __init__(self, backend: tokenizers.Tokenizer, markers: bool) -> None:
+        self.backend, self.markers = backend, markers
+        backend.encode_special_tokens = not markers
+        self.settings = {"eos_token": EOS, "clean_up_tokenization_spaces": False}
+        self.settings["split_special_tokens"] = not markers
         vocab = backend.get_vocab()
         self.vocab_size, self.eos_token_id = len(vocab), vocab[EOS]
         self.separator = [self.eos_token_id]
         self.identity = fingerprint(vocab)
 
     @classmethod
-    def train(cls, texts: Iterable[str], size: int) -> "BpeTokenizer":
+    def train(cls, texts: Iterable[str], size: int, markers: bool) -> "BpeTokenizer":
         backend = _byte_level(models.BPE())
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(
             vocab_size=size, special_tokens=[EOS], initial_alphabet=alphabet, show_progress=False
         )
-        backend.train_from_iterator(texts, trainer)
-        return cls(backend)
+        backend.train_from_iterator((text.split(EOS) if markers else text for text in texts), trainer)
+        return cls(backend, markers)
 
     @classmethod
-    def load(cls, folder: Path) -> "BpeTokenizer":
-        return cls(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
+    def load(cls, folder: Path, markers: bool) -> "BpeTokenizer":
+        return cls(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), markers)
 
     def _encode(self, texts: list[str]) -> Iterable[Any]:
         return _encode_in_parallel(self.backend, texts)
@@ -82,10 +113,10 @@ class BpeTokenizer(Tokenizer):
     def for_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **_SETTINGS)
+        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
 
     def save(self, folder: Path) -> None:
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **_SETTINGS}
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.settings}
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
 
@@ -93,20 +124,26 @@ class BpeTokenizer(Tokenizer):
 class ByteTokenizer(BpeTokenizer):
     """BPE with no merges: token i is byte i, and 256 ends a document."""
 
-    def __init__(self) -> None:
+    def __init__(self, markers: bool) -> None:
         # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
         alphabet, stand_ins = set(pre_tokenizers.ByteLevel.alphabet()), itertools.count(256)
         vocab = {chr(byte if chr(byte) in alphabet else next(stand_ins)): byte for byte in range(256)}
         backend = _byte_level(models.BPE(vocab, []))
         backend.add_special_tokens([EOS])
-        super().__init__(backend)
+        super().__init__(backend, markers)
 
     def _encode(self, texts: list[str]) -> Iterable[Any]:
-        return (np.frombuffer(text.encode(), np.uint8) for text in texts)
+        for text in texts:
+            if self.markers and EOS in text:  # UTF-8 never uses the byte 255.
+                ids = np.frombuffer(text.encode().replace(EOS.encode(), b"\xff"), np.uint8)
+                yield np.where(ids == 255, np.uint16(self.eos_token_id), ids)
+            else:
+                yield np.frombuffer(text.encode(), np.uint8)
 
 
 class PretrainedTokenizer(Tokenizer):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, markers: bool) -> None:
+        self.markers = markers
         self.loaded = loaded = _from_pretrained(name)
         self.eos_token_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
         if self.eos_token_id is None:
@@ -130,13 +167,13 @@ class PretrainedTokenizer(Tokenizer):
         backend = tokenizers.Tokenizer.from_str(self.loaded.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
-        backend.encode_special_tokens = True
+        backend.encode_special_tokens = not self.markers
         return backend
 
     def _encode(self, texts: list[str]) -> Iterable[Any]:
         if self.backend is not None:
             return _encode_in_parallel(self.backend, texts)
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        options = {"add_special_tokens": False, "split_special_tokens": not self.markers, "verbose": False}
         return (self.loaded.encode(text, **options) for text in texts)
 
     def for_transformers(self) -> Any:
@@ -146,12 +183,12 @@ class PretrainedTokenizer(Tokenizer):
         self.loaded.save_pretrained(folder)
 
 
-def choose_tokenizer(spec: str) -> Tokenizer | int:
+def choose_tokenizer(spec: str, markers: bool = True) -> Tokenizer | int:
     """The tokenizer that `spec` names, or the size of one that is yet to be trained."""
     if spec == "bytes":
-        return ByteTokenizer()
+        return ByteTokenizer(markers)
     if spec.partition(":")[0] != "bpe":
-        return PretrainedTokenizer(spec)
+        return PretrainedTokenizer(spec, markers)
     size = spec.partition(":")[2]
     if not size.isdecimal() or not 257 <= int(size) <= 1 << 22:
         raise ValueError(f"tokenizer {spec!r}: expected bpe:SIZE, with SIZE from 257 to {1 << 22}")

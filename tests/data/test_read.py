@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import ipc, parquet
 
-from galore_fp8.data import decoding
+from galore_fp8.data import load_corpus
+from galore_fp8.data import read as reader
 from tests.data.documents import DOCUMENTS, prose, read
 
 
@@ -81,6 +82,11 @@ FORMS = {
     "stray_word.csv": table(column="body").replace("\n1,", "\n#REF!,"),
     "title.csv": "Quotes, collected\n\n" + table(),
     "padded_title.csv": "Quotes;\n;\n" + table(column="body", delimiter=";"),
+    "comments.csv": "# Exported: today, by Ann\n" + table(),
+    "title_above_words.csv": "Quotes, collected\n\n" + re.sub(r"(?m)^(\d),", r"q\1,", table()),
+    "pandas_index.csv": table(column="body").removeprefix("id"),
+    "bars.csv": table(delimiter="|"),
+    "left_out_null.jsonl": jsonl() + '{"id": 9}\n',
     "gaps.csv": table(GAPS) + "\n,\n",
     "table.parquet": arrow(parquet.ParquetWriter),
     "only_string.parquet": arrow(parquet.ParquetWriter, "body", pa.large_string()),
@@ -95,7 +101,7 @@ SAVED_AS = {
     "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf16_big_endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf32": lambda text: text.encode("utf-32"),
-    "cp1252": lambda text: text.encode("cp1252"),
+    "utf16_unmarked": lambda text: text.encode("utf-16-le"),
 }
 COMPRESSORS = {
     "gz": gzip.compress,
@@ -116,6 +122,24 @@ def test_encodings_and_line_ends(tmp_path, name, saved_as):
     expected = DOCUMENTS if name in FORMS else ["\n".join(DOCUMENTS)]
     content = SAVED_AS[saved_as](FORMS.get(name, expected[0] + "\n"))
     assert read(write(tmp_path, name, content)) == expected
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Zażółć gęślą jaźń"),
+        ("cp1254", "Dağ şoförü çabucak"),
+        ("cp1252", "Café – €5"),
+        ("gbk", "鲸鱼"),
+    ],
+)
+def test_a_code_page_is_refused_until_it_is_named(tmp_path, name, encoding, text):
+    content = {"a.txt": f"\n{text}", "a.jsonl": "\n" + jsonl([text]), "a.csv": table([text])}[name]
+    path = write(tmp_path, name, content.encode(encoding))
+    assert read(path, encoding=encoding) == [text]
+    with pytest.raises(ValueError, match=rf"{name}, line 2: .*data\.encoding"):
+        read(path)
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
@@ -163,8 +187,37 @@ def test_a_cell_that_reads_text_is_the_header_only_below_a_title(tmp_path, conte
 
 
 def test_the_tags_of_a_single_record_are_not_its_text(tmp_path):
-    path = write(tmp_path, "a.json", json.dumps({"body": "Nice!", "tags": ["a whale", "a ship"]}))
-    assert read(path) == ["Nice!"]
+    path = write(
+        tmp_path, "a.json", json.dumps({"body": "What a nice voyage!", "tags": ["a whale", "a ship"]})
+    )
+    assert read(path) == ["What a nice voyage!"]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_table_with_no_header_is_read_once_its_columns_are_named(tmp_path, separator):
+    path = write(tmp_path, "a.csv", "3,Title,Some text\n1,Other,More text\n".replace(",", separator))
+    for wanted in (None, "3"):
+        with pytest.raises(ValueError, match=r"a\.csv, line 1: found no header.*data\.columns"):
+            read(path, text_column=wanted)
+    assert read(path, columns=["label", "title", "text"]) == ["Some text", "More text"]
+    assert read(path, columns=["1", "2", "3"], text_column="2") == ["Title", "Other"]
+
+
+def test_one_column_of_another_name_may_be_a_header_or_a_document(tmp_path):
+    path = write(tmp_path, "a.csv", "Hello\nOne, two\nthree\n")
+    with pytest.raises(ValueError, match=r"line 1: .*data\.text_column.*data\.columns"):
+        read(path)
+    assert read(path, columns=["text"]) == ["Hello", "One, two", "three"]
+    assert read(path, text_column="Hello") == ["One, two", "three"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_every_run_logs_the_records_that_it_skips(tmp_path, caplog, streaming):
+    path = write(tmp_path, "a.jsonl", jsonl(GAPS))
+    for _ in ("built", "cached"):
+        caplog.clear()
+        load_corpus(path, seq_len=1, validation_fraction=0, streaming=streaming)
+        assert "a.jsonl: skipped 3 null or blank records" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -192,9 +245,24 @@ def test_half_an_emoji_is_replaced(tmp_path):
 
 
 FAULTS = {
-    "two.jsonl": ('{"title": "a", "body": "b"}\n' * 2, r"line 1: .*\['title', 'body'\]; set text_column"),
-    "two.csv": ("title,body\nAn ode,to joy\n", r"line 1: .*\['title', 'body'\]; set text_column"),
+    "two.jsonl": (
+        '{"title": "a", "body": "b"}\n' * 2,
+        r"line 1: .*\['title', 'body'\]; set data.text_column",
+    ),
+    "two.csv": ("title,body\nAn ode,to joy\n", r"line 1: .*\['title', 'body'\] .*set data.text_column"),
+    "twice.csv": ("text,text\nAn ode,to joy\n", r"line 2: .*\['text.0', 'text.1'\]"),
     "kinds.csv": ("kind,body\nimage,a cat\ntext,words\ntext,more\n", r"line 1: .*\['kind', 'body'\]"),
+    "kind.csv": ("kind,body\ntext,words\nimage,a cat\n", r"line 1: .*\['kind', 'body'\]"),
+    "dialog.jsonl": ('{"id": "a1", "dialog": ["hi", "hello"]}\n' * 2, r"line 1: .*\['id', 'dialog'\]"),
+    "titled.jsonl": ('{"title": "A chat", "turns": [{"say": "hi there"}]}\n' * 2, r"\['title', 'turns'\]"),
+    "ids.csv": ("id,score\na1,3\na2,4\n", r"\['id', 'score'\]"),
+    "renamed.jsonl": (jsonl(["a"] * 100) + jsonl(["b"] * 2700, "content"), "line 101: .*but no 'text'"),
+    "renamed_late.jsonl": (jsonl(["a"] * 300) + jsonl(["b"], "content"), "line 301: .*but no 'text'"),
+    "stray.tsv": ('id\ttext\n1\t"One\n2\ttwo\n3\tthree"\n', "line 2: a quote opens here"),
+    "stray_first.tsv": ('text\tlabel\n"One\t1\ntwo\t0\nthree"\t1\n', "line 2: a quote opens here"),
+    "stray_alone.tsv": ('text\n"One\ntwo\nthree"\n', "line 2: a quote opens here"),
+    "short.csv": ("id,text\n1,one\ntwo\n", "line 3: 1 fields under a header of 2"),
+    "unclosed.jsonl": ('{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: invalid JSON"),
     "chat.jsonl": ('{"id": "c1", "messages": [{"content": "hi"}]}\n' * 2, "'messages' is not plain text"),
     "ids.parquet": (arrow_ids(), "'input_ids' is not plain text"),
     "speech.csv": ('text\n"Ahoy," he said\n', "line 2: .*end of line expected after"),
@@ -208,8 +276,8 @@ FAULTS = {
     "quote.csv": ('id,text\n1,fine\n2,"never closed\n3,x\n', "line 3: a quoted field is malformed"),
     "headless.csv": ("1,a sentence of more than three words\n2,and a second one like it\n", "no header"),
     "mixed.txt": ("é is UTF-8\né too\n".encode() + b"but \xe9 is not\n", "line 3: byte 0xe9"),
-    "cyrillic.txt": ("ok\nжизнь".encode("cp1251"), "line 2: .*save the file as UTF-8"),
-    "unmarked.txt": ("Call me Ishmael".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+    "cyrillic.txt": ("ok\nжизнь".encode("cp1251"), "line 2: .*save it as UTF-8"),
+    "unmarked.txt": ("жизнь и судьба".encode("utf-16-le"), "not utf-8 text.*data.encoding"),
     "cut.parquet": (FORMS["table.parquet"][:-20], "not a whole Parquet"),
     "empty.txt": ("", "holds no text"),
     "empty.jsonl": ('{"text": null}\n', "holds no text"),
@@ -226,8 +294,8 @@ def test_a_fault_names_the_file_and_the_cause(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_huge_record_is_refused_at_the_stated_limit(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(decoding, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(decoding, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(reader, "PART_CHARS", 64)
+    monkeypatch.setattr(reader, "MAX_RECORD_CHARS", 1000)
     huge = "word " * 1000 + "end"
     with pytest.raises(ValueError, match=r"line 2: one record is over the limit of 1,000"):
         read(write(tmp_path, name, jsonl(["a", huge]) if name == "a.jsonl" else table([huge])))
@@ -247,6 +315,6 @@ def test_any_text_survives_wherever_the_reads_fall(tmp_path_factory, documents, 
         "a.tsv": table(documents, delimiter="\t"),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "CHUNK_BYTES", chunk)
+        patch.setattr(reader, "PART_CHARS", chunk)
         for name, content in forms.items():
             assert read(write(folder, name, content)) == documents, name

@@ -1,0 +1,437 @@
+"""From a file to its records, and from records to documents. What could be read in two ways is refused."""
+
+import bz2
+import collections
+import contextlib
+import csv
+import dataclasses
+import gzip
+import io
+import itertools
+import json
+import logging
+import lzma
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+Record = tuple[int, Any]  # its line or row, and a dict of columns, a string or None
+Document = Iterable[str]  # its text in parts, since a text file may be of any size
+Row = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+PART_CHARS = 1 << 20
+MAX_RECORD_CHARS = 1 << 28  # a record is parsed whole, which takes a few times its size in memory
+
+_COMPRESSED = (".gz", ".gzip", ".xz", ".bz2", ".zst", ".zstd")
+_SUFFIXES = {
+    "text": (".txt", ".text", ".md", ".rst", ".raw"),
+    "json": (".json", ".jsonl", ".ndjson"),
+    "csv": (".csv", ".tsv", ".tab"),
+    "arrow": (".parquet", ".pq", ".arrow", ".feather"),
+}
+_SAMPLE_RECORDS = 200
+_CHATS_AND_IDS = {"messages", "conversation", "conversations", "input_ids"}
+_NUMBER = re.compile(r"[\W\d_]*|[\d.]+e[-+]?\d+|true|false|null|nan|n/?a", re.IGNORECASE)  # or a date, a flag
+_PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[^\x00-\x7f]")  # two words, or a script that may lack spaces
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between records
+_ONE_COLUMN = "\x1f"  # a separator that text lacks: with one column, commas may well be unquoted
+_TITLE_ROWS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """The arguments of `load_corpus` that say what a file holds."""
+
+    text_column: str | None = None
+    sample_by: str = "document"
+    encoding: str | None = None
+    columns: Sequence[str] | None = None
+    special_tokens: str = "tokens"
+
+    def __post_init__(self) -> None:
+        if self.sample_by not in ("document", "paragraph", "line"):
+            raise ValueError(f"sample_by must be document, paragraph or line, got {self.sample_by!r}")
+        if self.special_tokens not in ("tokens", "text"):
+            raise ValueError(f"special_tokens must be tokens or text, got {self.special_tokens!r}")
+        if isinstance(self.columns, str):
+            raise ValueError(f"columns must be a list of names, got {self.columns!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"encoding must name a codec, such as cp1252, got {self.encoding!r}") from None
+
+    @property
+    def markers(self) -> bool:
+        """Whether text that spells a special token stands for that token."""
+        return self.special_tokens == "tokens"
+
+
+def format_by_name(path: Path) -> str | None:
+    suffix = path.suffix.lower()
+    if suffix in _COMPRESSED:
+        suffix = Path(path.stem).suffix.lower()
+    return next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+
+
+def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
+    """A file's documents, the null and blank ones too."""
+    try:
+        kind = format_by_name(path) or _format_by_content(path)
+        if kind != "text":
+            records = {"json": _json_records, "csv": _csv_records, "arrow": _arrow_records}[kind]
+            place = f"{path}, {'row' if kind == 'arrow' else 'line'}"
+            yield from documents_of(records(path, options), options.text_column, place)
+        elif options.sample_by == "document":
+            yield _lines(path, options, in_parts=True)
+        elif options.sample_by == "line":
+            yield from ([line] for line in _lines(path, options) if not line.isspace())
+        else:
+            runs = itertools.groupby(_lines(path, options), key=str.isspace)
+            yield from (lines for blank, lines in runs if not blank)
+    except RecursionError:
+        raise ValueError(f"{path}: its values are nested too deeply") from None
+
+
+def documents_of(records: Iterable[Record], wanted: str | None, place: str) -> Iterator[Document]:
+    """The text of each record. `place` and the record's number say where it is, in a message."""
+    head, records = _peek(records, _SAMPLE_RECORDS)
+    rows = [record for _, record in head if isinstance(record, dict)]
+    column = _text_column(rows, wanted, f"{place} {head[0][0]}") if any(rows) else wanted or "text"
+    usual = {name for row in rows if column in row for name in row}
+    for number, text in records:
+        if isinstance(text, dict):
+            keys = [column] if column in text else _called(text, column)
+            if not keys and text.keys() - usual:  # Some writers leave a null out, but add nothing for it.
+                raise ValueError(
+                    f"{place} {number}: this record has {list(text)} but no {column!r}; "
+                    "every record needs the one column that data.text_column names"
+                )
+            text = text[keys[0]] if keys else None
+        if isinstance(text, str):
+            yield [_normalized(text)]
+        elif text is None or text != text:  # pandas writes a missing value as NaN
+            yield []
+        else:
+            raise ValueError(f"{place} {number}: expected a string for {column!r}, got {text!r:.60}")
+
+
+def _text_column(rows: list[dict[str, Any]], wanted: str | None, where: str) -> str:
+    """`wanted` or "text"; failing that, the only column of strings, unless it is an ID or a label."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    matches = _called(names, wanted)
+    if not matches and wanted is None:
+        values = {name: [row[name] for row in rows if row.get(name)] for name in names}
+        nested = {name for name in names if any(isinstance(value, list | dict) for value in values[name])}
+        if other := nested & _CHATS_AND_IDS:
+            raise ValueError(
+                f"{where}: {min(other)!r} is not plain text, and there is no column called 'text' among "
+                f"{names}; add one, or set data.text_column"
+            )
+        nested_chars = sum(_chars(values[name]) for name in nested)
+        strings = [name for name in names if 2 * sum(map(_is_words, values[name])) > len(values[name])]
+        if len(strings) == 1 and _chars(texts := values[strings[0]]) > nested_chars:
+            matches = strings if len(names) == 1 or any(_PROSE.search(str(text)) for text in texts) else []
+    if len(matches) != 1:
+        raise ValueError(
+            f"{where}: found no single column called {wanted or 'text'!r} among {names}; "
+            "set data.text_column to the one that holds the text"
+        )
+    return matches[0]
+
+
+def _called(names: Iterable[str], wanted: str | None) -> list[str]:
+    """The names that are `wanted`, or "text": exactly, else in any letter case."""
+    wanted = wanted or "text"
+    alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+    return [wanted] if wanted in alike else alike
+
+
+def _is_words(value: Any) -> bool:
+    return isinstance(value, str) and not _NUMBER.fullmatch(value.strip())
+
+
+def _chars(value: Any) -> int:
+    if isinstance(value, list | dict):
+        return sum(map(_chars, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _normalized(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # JSON can spell half an emoji, and scraped text does
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _peek(items: Iterable[Any], count: int) -> tuple[list[Any], Iterator[Any]]:
+    """The first `count` items, and an iterator that still yields all of them."""
+    rest = iter(items)
+    head = list(itertools.islice(rest, count))
+    return head, itertools.chain(head, rest)
+
+
+def _open_zstd(path: Path, mode: str) -> Any:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
+
+
+_UNPACKERS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": _open_zstd,
+}
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    """A binary file, decompressed if its first bytes (not its name) say so."""
+    try:
+        with path.open("rb") as file:
+            magic = file.read(10)
+        opener = next((opener for mark, opener in _UNPACKERS.items() if re.match(mark, magic)), open)
+        with opener(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise ValueError(f"{path}: unreadable, truncated or damaged: {error}") from error
+
+
+def _format_by_content(path: Path) -> str:
+    with _open(path) as file:
+        head = file.read(256)
+    if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    return "json" if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', head) else "text"
+
+
+def _lines(path: Path, options: ReadOptions, in_parts: bool = False) -> Iterator[str]:
+    """Lines that end in LF, whatever they ended in. `in_parts` cuts up a long one instead of refusing it."""
+    with _open(path) as file:
+        encoding = options.encoding or json.detect_encoding(file.peek(4))
+        text = io.TextIOWrapper(file, encoding)
+        number, limit = 1, PART_CHARS if in_parts else MAX_RECORD_CHARS + 1
+        advice = "set data.encoding to the file's own, such as cp1252, or save it as UTF-8"
+        try:
+            line = text.readline(limit).removeprefix("\ufeff")
+            if line.count("\0") > len(line) // 50 + 1:
+                raise ValueError(f"{path}, line 1: this is not {encoding} text; unpack it, or {advice}")
+            while line:
+                _check_size(len(line), path, number)
+                yield line
+                number += line[-1] == "\n"
+                line = text.readline(limit)
+        except UnicodeDecodeError as error:
+            number += error.object.count(b"\n", 0, error.start)
+            byte = error.object[error.start]
+            raise ValueError(f"{path}, line {number}: byte {byte:#04x} is not {encoding}; {advice}") from None
+
+
+def _check_size(chars: int, path: Path, line: int) -> None:
+    if chars > MAX_RECORD_CHARS:
+        raise ValueError(
+            f"{path}, line {line}: one record is over the limit of {MAX_RECORD_CHARS:,} characters; "
+            "split it, or give it as a .txt file, which has no limit"
+        )
+
+
+def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:
+    """One reader serves JSON and JSON Lines, since each is often given the other's suffix."""
+    head, records = _peek(_json_values(path, options), 2)
+    if len(head) != 1 or not isinstance(head[0][1], dict):
+        return records
+    ((line, table),) = head  # One object is one record, or wraps them.
+    lists = [name for name, value in table.items() if value and isinstance(value, list)]
+    if named := _called(table, options.text_column):
+        inner = table[named[0]]
+        if isinstance(inner, dict) and all(map(str.isdigit, inner)):  # pandas' default
+            inner = list(inner.values())
+    elif len(lists) == 1:
+        inner = table[lists[0]]
+        # Under another name, a list of strings is one record's tags or authors.
+        is_corpus = len(table) == 1 or lists[0].casefold() in ("data", "documents", "texts")
+        if not isinstance(inner[0], dict | str if is_corpus and not options.text_column else dict):
+            return records
+    else:
+        return records
+    return zip(itertools.repeat(line), inner) if isinstance(inner, list) else records
+
+
+def _json_values(path: Path, options: ReadOptions) -> Iterator[Record]:
+    """Each top-level value, or element of a top-level array. `json.load` would hold the whole file."""
+    parts, decode = _lines(path, options, in_parts=True), json.JSONDecoder().raw_decode
+    text, at, line, in_array = "", 0, 1, False
+    while at < len(text) or (text := next(parts, "")):
+        if end := _BETWEEN_VALUES.match(text, at).end() - at:  # type: ignore[union-attr]
+            end += at
+        elif text[at] == ("]" if in_array else "["):
+            in_array, end = not in_array, at + 1
+        else:
+            try:
+                value, end = decode(text, at)
+            except json.JSONDecodeError as error:
+                # A literal or an escape that is cut in two is reported at its start.
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+                text, stop, at = text[at:], error.pos - at, 0
+                _check_size(len(text), path, line)
+                more: list[str] = []
+                added = 0  # Doubling the text keeps the parsing of a huge record linear.
+                while cut_short and added <= len(text) and (part := next(parts, "")):
+                    more.append(part)
+                    added += len(part)
+                if not more:
+                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+                    below = text.rstrip().count("\n", 0, stop)
+                    cause += f" on line {line + below}" if below else ""
+                    raise ValueError(f"{path}, line {line}: invalid JSON: {cause}") from None
+                text += "".join(more)
+                continue
+            except RecursionError:
+                raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
+            yield line, value
+        line += text.count("\n", at, end)
+        text, at = (text, end) if end < len(text) else ("", 0)
+    if in_array:
+        raise ValueError(f"{path}, line {line}: invalid JSON: the file ends inside an array")
+
+
+def _csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    top, lines = _peek(_lines(path, options), 10 * _TITLE_ROWS)
+    if not any(map(str.strip, top)):
+        return
+    start, separator, header = _csv_header(path, top, options)
+    dialect: dict[str, Any] = {"delimiter": separator if len(header) > 1 else _ONE_COLUMN, "strict": True}
+    dialect["skipinitialspace"] = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    # Spreadsheets quote a TSV as they do a CSV, but in most corpora a quote is just a character.
+    is_tsv = ".csv" not in path.name.lower() and dialect["delimiter"] in ("\t", _ONE_COLUMN)
+    if is_tsv or dialect["delimiter"] == "\t":
+        reader = csv.reader(itertools.islice(_lines(path, options), start, None), **dialect)
+        try:
+            with contextlib.suppress(ValueError):  # It is raised again when its line is reached.
+                collections.deque(reader, maxlen=0)
+        except csv.Error:
+            line = start + reader.line_num
+            logger.warning("%s, line %d: not quoted as CSV is, so all quotes are kept as text", path, line)
+            dialect["quoting"] = csv.QUOTE_NONE
+
+    header = [name.strip() for name in header]
+    names = [name if header.count(name) == 1 else f"{name}.{index}" for index, name in enumerate(header)]
+    needed = max(map(header.index, _called(header, options.text_column) or filter(None, header)), default=0)
+    for line, cells in _rows(path, itertools.islice(lines, start, None), start + 1, **dialect):
+        if len(cells) <= needed or any(map(str.strip, cells[len(header) :])):
+            raise ValueError(
+                f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "
+                f"text that holds {separator!r} or a line break must be in double quotes"
+            )
+        if is_tsv and _could_be_several_rows(cells):
+            raise ValueError(
+                f"{path}, line {line}: a quote opens here and closes some rows below; if these are one "
+                "field, name the file .csv, and if not, double the quotes and put their fields in quotes"
+            )
+        if [cell.strip().removeprefix("\ufeff") for cell in cells] != header:  # Joined files repeat it.
+            yield line, dict(zip(names, cells, strict=False))
+
+
+def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, str, list[str]]:
+    """How many lines stand above the table, its separator, and its columns' names."""
+    hint = re.fullmatch(r"sep=(.)\n", top[0])  # Excel's
+    start, wanted = int(bool(hint)), options.text_column
+    tables = {
+        separator: list(
+            itertools.islice(_rows(path, top[start:], start + 1, delimiter=separator), _TITLE_ROWS)
+        )
+        for separator in (hint[1] if hint else "\t,;|")
+    }
+    if names := [str(name) for name in options.columns or ()]:
+        fits = {key: sum(len(cells) == len(names) for _, cells in rows) for key, rows in tables.items()}
+        return start, max(fits, key=fits.__getitem__), names
+
+    found = []
+    for separator, rows in tables.items():
+        # A comment is no row of the table, and nor is a title that a blank line sets off.
+        solid = [row for row in rows if row[1][0][:1] != "#" and "".join(top[row[0] :][:1]).strip(",;|\t\n ")]
+        for (line, cells), (_, below) in itertools.pairwise([*rows, (0, [])]):
+            filled = _filled(cells)
+            rivals = sum(len(_filled(row)) >= len(filled) for above, row in solid if above < line)
+            over_numbers = all(map(_is_words, filled)) and not all(map(_is_words, _filled(below)))
+            over_numbers &= len(below) == len(cells) > 1
+            if any(map(_is_words, _called(cells, wanted))):  # Else it is a value that reads like the name.
+                if wanted or over_numbers or rivals <= (len(cells) == 1):
+                    found.append((0, line, -len(cells), separator, cells))
+            elif over_numbers and not wanted and not rivals and all(len(c.split()) <= 3 for c in filled):
+                found.append((1, line, -len(cells), separator, cells))
+    if not found:
+        line, cells = max(
+            (rows[0] for rows in tables.values() if rows), key=lambda row: len(row[1]), default=(1, [])
+        )
+        raise ValueError(
+            f"{path}, line {line}: found no header with a column called {wanted or 'text'!r}. If "
+            f"{[cell[:40] for cell in cells]} is the header, set data.text_column to one of its names; "
+            "if there is no header, name the columns in order, as in data.columns=[label,text]"
+        )
+    _, line, _, separator, cells = min(found)
+    if line > start + 1:
+        logger.warning("%s: taking line %d as the header, and passing over those above", path, line)
+    return line - 1, separator, cells
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def _could_be_several_rows(cells: list[str]) -> bool:
+    """Whether a row of a TSV spans lines that would each be a row like the first, were quotes just text."""
+    text = "\t".join(cells)
+    lines = _filled(text.split("\n"))
+    shapes = {(line.count("\t"), len(cells) == 1 or _is_words(line.partition("\t")[0])) for line in lines}
+    return len(lines) > 1 and len(shapes) == 1 and lines[0].count("\t") == len(cells) - 1 and '"' not in text
+
+
+def _rows(path: Path, lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Row]:
+    """The rows that are not blank, of `lines` that are numbered from `first`."""
+    reader, line = csv.reader(lines, **dialect), first
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        cause = str(error).replace(f"'{_ONE_COLUMN}'", "end of line")
+        raise ValueError(
+            f"{path}, line {line}: a quoted field is malformed ({cause}); a quote inside it must be doubled"
+        ) from None
+
+
+def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    from pyarrow import ArrowException, ipc, parquet
+
+    with _open(path) as file, tempfile.TemporaryFile() if not file.seekable() else file as whole:
+        if whole is not file:  # Both formats keep their index at the end.
+            shutil.copyfileobj(file, whole)
+            whole.seek(0)
+        magic = whole.peek(4)[:4]
+        try:
+            if magic == b"PAR1":
+                table = parquet.ParquetFile(whole, buffer_size=1 << 20, pre_buffer=False)
+                columns = _called(table.schema_arrow.names, options.text_column) or None
+                batches = table.iter_batches(batch_size=256, columns=columns, use_threads=False)
+            elif magic == b"ARRO":
+                reader = ipc.open_file(whole)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = ipc.open_stream(whole)
+            tables = (
+                b.select(_called(b.schema.names, options.text_column) or b.schema.names) for b in batches
+            )
+            parts = (table.slice(row, 256) for table in tables for row in range(0, len(table), 256))
+            yield from enumerate((record for part in parts for record in part.to_pylist()), 1)
+        except ArrowException as error:
+            raise ValueError(f"{path}: not a whole Parquet or Arrow file: {error}") from error
