@@ -27,7 +27,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # Two environments with a CUDA build of torch take about 12 GB.
+      # An environment with a CUDA build of torch takes about 6 GB.
       - name: Free disk space
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run

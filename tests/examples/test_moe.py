@@ -1,6 +1,3 @@
-import runpy
-
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -9,15 +6,9 @@ from galore_fp8.data import load_corpus
 from tests.support.accuracy import randn, relative_error
 
 
-@pytest.fixture
-def example(pytestconfig, tmp_path, monkeypatch):
-    monkeypatch.setenv("GALORE_FP8_CACHE", str(tmp_path))
-    return runpy.run_path(str(pytestconfig.rootpath / "examples" / "moe.py"))
-
-
 def test_each_token_goes_through_the_experts_it_chose(example, real_device):
     torch.manual_seed(0)
-    block = example["MixtureOfExperts"](128, 96, 4, 2).to(real_device)
+    block = example("moe")["MixtureOfExperts"](128, 96, 4, 2).to(real_device)
     x = randn(50, 128, device=real_device).requires_grad_()
     weights, chosen = block.router(x).softmax(-1).topk(2)
     expected = torch.zeros_like(x)
@@ -37,7 +28,7 @@ def test_each_token_goes_through_the_experts_it_chose(example, real_device):
 
 def test_the_experts_learn(example):
     """The model has no path around them, and without its input could do no better than the bytes' entropy."""
-    model = example["main"](80).cpu()
+    model = example("moe")["main"](80).cpu()
     tokens = load_corpus(seq_len=8).validation(1024)
     counts = tokens.flatten().bincount()
     logits, balance = model(tokens[:, :-1])

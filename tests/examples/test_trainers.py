@@ -1,7 +1,6 @@
 """The library in other people's training loops."""
 
 import math
-import runpy
 import shutil
 
 import pytest
@@ -15,21 +14,11 @@ from galore_fp8.tools.bench import trainer as benchmark
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("GALORE_FP8_CACHE", str(tmp_path_factory.getbasetemp() / "example tokens"))
-
-
-@pytest.fixture(autouse=True)
 def fresh_accelerate():
     """It keeps the first Trainer's device and precision for the whole process."""
     AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
-
-
-@pytest.fixture
-def example(pytestconfig):
-    return lambda name: runpy.run_path(str(pytestconfig.rootpath / "examples" / f"{name}.py"))["main"]
 
 
 def unigram_entropy():
@@ -44,7 +33,7 @@ def assert_same_weights(model, other):
 
 
 def test_the_plain_loop_learns_and_resumes(example, tmp_path, capsys):
-    main = example("plain_loop")
+    main = example("plain_loop")["main"]
     whole = main(tmp_path / "whole", 50)
     assert float(capsys.readouterr().out.split("loss ")[-1].partition(",")[0]) < unigram_entropy() - 0.2
     main(tmp_path / "parts", 30)
@@ -52,7 +41,7 @@ def test_the_plain_loop_learns_and_resumes(example, tmp_path, capsys):
 
 
 def test_the_trainer_example_learns_and_resumes_across_a_refresh(example, tmp_path):
-    main = example("hf_trainer")
+    main = example("hf_trainer")["main"]
     whole = main(str(tmp_path), 30)
     assert [entry["loss"] for entry in whole.state.log_history if "loss" in entry][-1] < unigram_entropy()
     assert sum(isinstance(module, FP8Linear) for module in whole.model.modules()) == 14
