@@ -1,5 +1,9 @@
-"""The error for a run that has to stop although its settings and files are valid."""
+"""The errors on which a run stops in an orderly way."""
 
 
 class TrainingError(RuntimeError):
-    """Its message says all there is to say, so the command line prints no traceback."""
+    """The settings and files are valid. The message says all there is, so no traceback is printed."""
+
+
+class BatchError(ValueError):
+    """A step's batch cannot be read, on any rank. The step has changed nothing, so the run can be saved."""

@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from galore_fp8.cli.main import main as galore_fp8
 from galore_fp8.training.checkpoint import find_checkpoint
-from galore_fp8.training.metrics import read_metrics
+from galore_fp8.training.folder import read_metrics
 
 # A small run with everything that has state: refreshes, stochastic rounding and 8-bit moments, in FP8.
 SETTINGS = {

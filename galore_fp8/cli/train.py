@@ -1,11 +1,10 @@
 """`galore-fp8 train`: a Hydra application, so its flags, launchers and sweepers all apply."""
 
+import argparse
 import contextlib
-import dataclasses
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from urllib.parse import quote
 
 import hydra
@@ -14,7 +13,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from galore_fp8.cli.config import CONFIG_DIR, plain_errors, quote_text, to_config
+from galore_fp8.cli.config import (
+    CONFIG_DIR,
+    load_config,
+    plain_errors,
+    quote_text,
+    stand_in_for_deleted_presets,
+    to_config,
+)
 
 # A run keeps its files in run_dir, so Hydra needs no folder and no log of its own. These are not in
 # train.yaml, since they must also hold for a run's saved config.
@@ -23,14 +29,22 @@ _NO_HYDRA_OUTPUT = (
     "hydra.sweep.dir=runs", "hydra.sweep.subdir=.",
 )  # fmt: skip
 _FLAGS_WITH_A_VALUE = (
-    "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp",
-    "--info", "-i", "--experimental-rerun",
+    ("--cfg", "-c"), ("--package", "-p"), ("--config-dir", "-cd"), ("--config-name", "-cn"),
+    ("--config-path", "-cp"), ("--info", "-i"), ("--experimental-rerun",),
 )  # fmt: skip
 
 
 def main(argv: list[str]) -> int:
-    flags, overrides = _separate(argv)
+    flags, overrides, options = _separate(argv)
     overrides = quote_text(overrides, multirun=bool({"-m", "--multirun"} & set(flags)))
+    if options.cfg == "job" and not (options.package or options.config_name or options.config_path):
+        # Hydra would print the preset's rates, which a run from trained weights does not use.
+        with contextlib.suppress(ValueError):
+            if (config := load_config(overrides, options.config_dir)).model.pretrained is not None:
+                print(OmegaConf.to_yaml(config.to_dict()), end="")
+                return 0
+    if not {"-h", "--help"} & set(flags):
+        stand_in_for_deleted_presets(options.config_dir)
     failures: list[Exception] = []
 
     @hydra.main(str(CONFIG_DIR), "train", version_base="1.3")
@@ -50,20 +64,19 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _separate(argv: list[str]) -> tuple[list[str], list[str]]:
-    """The flags and the overrides. Hydra refuses a flag that stands between two overrides."""
-    flags: list[str] = []
-    overrides: list[str] = []
-    for before, argument in zip(["", *argv], argv, strict=False):
-        (flags if argument.startswith("-") or before in _FLAGS_WITH_A_VALUE else overrides).append(argument)
-    return flags, overrides
+def _separate(argv: list[str]) -> tuple[list[str], list[str], argparse.Namespace]:
+    """The flags, the overrides, and the flags' values. Hydra refuses a flag between two overrides."""
+    parser = argparse.ArgumentParser(prog="galore-fp8 train", add_help=False)
+    for names in _FLAGS_WITH_A_VALUE:
+        parser.add_argument(*names, nargs="?")
+    options, rest = parser.parse_known_args(argv)
+    overrides = [argument for argument in rest if not argument.startswith("-")]
+    return [argument for argument in argv if argument not in overrides], overrides, options
 
 
 def _run(composed: DictConfig, subfolder: str = "") -> float | None:
     """Returns the validation loss: the objective, for a sweeper that wants one."""
-    config = to_config(composed)
-    if config.run_dir is not None and subfolder:
-        config = dataclasses.replace(config, run_dir=str(Path(config.run_dir) / subfolder))
+    config = to_config(composed, HydraConfig.get(), subfolder)
 
     from galore_fp8.training.loop import train  # Only now, since torch takes seconds to load.
 

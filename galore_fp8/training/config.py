@@ -26,6 +26,9 @@ Depth = Annotated[int, Field(ge=1, le=2**10)]
 Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
+# The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
+_FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -205,6 +208,19 @@ class LoggerConfig:
     name: str | None = None
 
 
+@dataclass(frozen=True)
+class Command:
+    """What the user gave, on the command line or in files of their own, apart from `run_dir`.
+
+    Attributes:
+        presets: The shipped choice of each group that they chose from. None for a config built in Python.
+        keys: The values that they set, by dotted key.
+    """
+
+    presets: dict[str, str | None] | None
+    keys: dict[str, Any]
+
+
 @with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
 @dataclass(frozen=True)
 class Config:
@@ -220,6 +236,8 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     parallel: ParallelConfig = ParallelConfig()
     logger: LoggerConfig = LoggerConfig()
+    # No setting: the `Command` behind this config, and the flat values that it came to.
+    _origin: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.run_dir == "":  # An unset shell variable must not make a run of the current folder.
@@ -234,16 +252,41 @@ class Config:
         return self.model.pretrained is not None and self.data.tokenizer in (None, self.model.pretrained)
 
     @classmethod
-    def from_dict(cls, values: Any) -> "Config":
-        """Check nested plain values. Keys that are absent take their defaults."""
+    def from_dict(cls, values: Any, command: Command | None = None) -> "Config":
+        """Check nested plain values. Absent keys take their defaults, and the others count as given."""
         try:
             # Only in JSON does a strict check take a dict for a dataclass, and a list for a tuple.
-            return _VALIDATOR.validate_json(json.dumps(values, default=str))
+            config = _VALIDATOR.validate_json(json.dumps(values, default=str))
         except ValidationError as error:
             raise ValueError(_explain(error)) from None
+        named = flatten(values).keys() - {"run_dir"}
+        keys = {key: value for key, value in config.flat().items() if key in named}
+        return choose_rates(config.given_by(command or Command(None, keys)))
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "_origin"}
+
+    def flat(self) -> dict[str, Any]:
+        """The values by dotted key, as JSON would give them."""
+        return flatten(json.loads(json.dumps(self.to_dict(), default=str)))
+
+    def given(self) -> Command:
+        """What the user gave. That includes whatever the constructor or `dataclasses.replace` changed."""
+        command, values = self._origin or (Command(None, {}), Config().flat())
+        changed = {key: value for key, value in self.flat().items() if value != values[key]}
+        changed.pop("run_dir", None)
+        return Command(command.presets, command.keys | changed)
+
+    def given_by(self, command: Command) -> "Config":
+        return dataclasses.replace(self, _origin=(command, self.flat()))
+
+
+def choose_rates(config: Config) -> Config:
+    """Fill in the rates that the user did not give. The presets' own are for training from scratch."""
+    command = config.given()
+    rates: dict[str, Any] = {} if config.model.pretrained is None else _FINE_TUNING_RATES
+    chosen = {name: rate for name, rate in rates.items() if f"optim.{name}" not in command.keys}
+    return dataclasses.replace(config, optim=dataclasses.replace(config.optim, **chosen)).given_by(command)
 
 
 def _key_types(section: type, prefix: str = "") -> dict[str, Any]:
@@ -251,6 +294,7 @@ def _key_types(section: type, prefix: str = "") -> dict[str, Any]:
     for name, hint in typing.get_type_hints(section).items():
         nested = dataclasses.is_dataclass(hint)
         found |= _key_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}
+    found.pop("_origin", None)
     return found
 
 
@@ -270,6 +314,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         nested = isinstance(value, Mapping) and prefix + name not in KEY_TYPES
         flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
     return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
 
 
 def unknown_key(key: str, known: Iterable[str] = KEY_TYPES) -> str:

@@ -6,16 +6,22 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
+from galore_fp8.models import Llama, LlamaConfig
 from galore_fp8.training.build import Run
-from galore_fp8.training.config import GuardConfig
+from galore_fp8.training.config import Config, GuardConfig
+from galore_fp8.training.device import GIB
+from galore_fp8.training.folder import highest_sound_loss
+from galore_fp8.training.parallel import World
 
 logger = logging.getLogger(__name__)
 
 # The length of the running mean that a spike is measured against, and the steps before it counts.
 _MEMORY = 20
+_LARGEST_WEIGHT = 2**16
 
 
 class Guard:
@@ -24,11 +30,13 @@ class Guard:
     Attributes:
         skipped: All steps skipped so far.
         streak: Non-finite steps in a row, up to the last one recorded.
+        start_loss: Where the run began.
     """
 
     def __init__(self, config: GuardConfig, device: torch.device) -> None:
         self.config = config
         self.skipped = self.streak = 0
+        self.start_loss: float | None = None
         self._history = torch.zeros(2, device=device)  # The running mean of the loss, and its steps.
 
     def admit(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
@@ -46,12 +54,22 @@ class Guard:
     def record(self, step: int, loss: float, grad_norm: float, applied: bool) -> None:
         finite = math.isfinite(loss + grad_norm)
         self.streak = 0 if finite else self.streak + 1
+        if step == 1 and finite:
+            self.start_loss = max(loss, self.start_loss or 0)
         if not applied:
             self.skipped += 1
             reason = "a loss spike" if finite else "not finite"
             logger.warning(
                 "skipped step %d: %s (loss %.4g, gradient norm %.4g)", step, reason, loss, grad_norm
             )
+
+    def judge(self, loss: float) -> str | None:
+        """Why weights that give this loss are ruined, or None."""
+        if not math.isfinite(loss):
+            return "the loss is not finite"
+        if self.start_loss is not None and loss > highest_sound_loss(self.start_loss):
+            return f"the loss has risen from {self.start_loss:.3g} to {loss:.5g}"
+        return None
 
     @property
     def last_chance(self) -> bool:
@@ -68,6 +86,30 @@ class Guard:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped, self.streak = state["skipped"], state["streak"]
         self._history = self._history.new_tensor(state["history"])
+
+
+def huge_weights(run: Run) -> str | None:
+    """Such weights overflow the norms, whose output is then zero: the loss looks like a new model's."""
+    extremes = [value.float() for w in run.owned.parameters() if w.numel() for value in w.detach().aminmax()]
+    sound = bool(torch.stack(extremes).abs().max() < _LARGEST_WEIGHT)
+    return f"a weight is not finite, or past {_LARGEST_WEIGHT}" if run.world.steps.max(1 - sound) else None
+
+
+def require_room(config: Config, sizes: LlamaConfig, world: World) -> None:
+    """Refuse a model whose weights and gradients alone are too large, before the system kills the process."""
+    with torch.device("meta"):
+        parameters = sum(parameter.numel() for parameter in Llama(sizes).parameters())
+    needed = parameters * (4 if config.model.dtype == "fp32" else 2) * (1 if config.optim.projected else 2)
+    needed //= world.size if config.parallel.strategy == "fsdp" else 1
+    on_gpu = world.device.type == "cuda"
+    memory = psutil.virtual_memory().total
+    if on_gpu:
+        memory = torch.cuda.get_device_properties(world.device).total_memory
+    if needed > memory:
+        raise ValueError(
+            f"a model of {parameters:,} parameters needs over {needed / GIB:,.0f} GiB on each rank, and the "
+            f"{'GPU' if on_gpu else 'machine'} has {memory / GIB:.0f}; see `galore-fp8 estimate`"
+        )
 
 
 def first_non_finite(run: Run, replay: Callable[[], None]) -> str:

@@ -1,29 +1,25 @@
 """A whole run: take the folder, build, resume, train."""
 
 import contextlib
+import dataclasses
 import logging
+import math
 from pathlib import Path
+from typing import Any
 
-from galore_fp8.data import Loader
-from galore_fp8.errors import TrainingError
+from galore_fp8.errors import BatchError, TrainingError
 from galore_fp8.smoke import preflight
+from galore_fp8.training import resume
 from galore_fp8.training.build import Run, build, describe, start_world
 from galore_fp8.training.checkpoint import Checkpoints
-from galore_fp8.training.config import Config
+from galore_fp8.training.command import find_run
+from galore_fp8.training.config import Config, choose_rates
 from galore_fp8.training.corpus import load_on_all
-from galore_fp8.training.device import explain_out_of_memory
+from galore_fp8.training.device import configure_torch, explain_out_of_memory
 from galore_fp8.training.evaluation import validation_loss
-from galore_fp8.training.folder import CHECKPOINTS, RESULT, choose_folder, claim, write_json
-from galore_fp8.training.guards import Guard, first_non_finite
-from galore_fp8.training.metrics import Row, read_metrics
+from galore_fp8.training.folder import CHECKPOINTS, RESULT, Divergence, Row, RunRecord, claim
+from galore_fp8.training.guards import first_non_finite, huge_weights, require_room
 from galore_fp8.training.monitor import Monitor
-from galore_fp8.training.resume import (
-    begin_run,
-    naming_optim_changes,
-    plan_run,
-    report_complete,
-    starting_step,
-)
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.step import Stepper
 
@@ -31,99 +27,178 @@ logger = logging.getLogger(__name__)
 
 
 def train(config: Config) -> Row | None:
-    """Train to `train.steps`, from the newest checkpoint if there is one.
+    """Train to `train.steps`, from the newest good checkpoint if there is one.
 
     Returns the last row of metrics, or None if a signal asked to stop, even during the last step.
     """
-    world = start_world(config)
-    folder = world.from_main(lambda: choose_folder(config, world.size))
+    asked, world = choose_rates(config), start_world(config)
+    folder, config = world.from_main(lambda: find_run(asked, world.size))
+    configure_torch(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explain_out_of_memory(config))
         world.from_main(lambda: stack.enter_context(claim(folder)))
         corpus = load_on_all(config, world)
-        record = world.from_main(lambda: plan_run(config, corpus, world.size, folder))
+        record, last_good = world.from_main(lambda: resume.plan_run(config, corpus, world.size, folder))
+        require_room(config, record.model, world)
 
         run = build(config, world, corpus)
         checkpoints = Checkpoints(folder / CHECKPOINTS, run.parallel, keep=config.checkpoint.keep)
-        saved = checkpoints.latest()
-        start = world.from_main(lambda: starting_step(folder, config, saved.step if saved else None))
+        saved = checkpoints.latest(up_to=last_good)
+        start = world.from_main(lambda: resume.starting_step(folder, config, saved.step if saved else 0))
         if start == config.train.steps:
-            report_complete(folder, config)
-            return world.from_main(lambda: _finish(folder))
+            return world.from_main(lambda: resume.report_complete(folder, config))
 
         describe(run)
         if config.train.preflight:
             preflight(run.model_config, run.precision, world.device)
         if saved:
-            with naming_optim_changes(folder, config):
+            with resume.naming_optim_changes(folder, config):
                 checkpoints.restore(saved)
-        world.from_main(lambda: begin_run(folder, record, corpus, start))
         stepper = Stepper(run)
+        record = world.from_main(lambda: resume.begin_run(folder, record, asked, corpus, start))
         monitor = stack.enter_context(Monitor(run, stepper.guard, folder, record.wandb_id, start))
-        if saved:
-            for name, part in _stateful(run, monitor).items():
-                part.load_state_dict(saved.extra[name])
-
-        complete, signalled = _loop(run, stepper, monitor, checkpoints, start)
-        result = world.from_main(lambda: _finish(folder)) if complete else None
-        return None if signalled else result
+        training = _Training(run, stepper, monitor, checkpoints, folder, record)
+        return training.go_on(start, saved.extra if saved else None)
 
 
-def _loop(
-    run: Run, stepper: Stepper, monitor: Monitor, checkpoints: Checkpoints, start: int
-) -> tuple[bool, bool]:
-    """Returns whether it reached the last step, and whether a signal came."""
-    train, saving, guard = run.config.train, run.config.checkpoint, stepper.guard
-    held_out = run.corpus.validation(train.eval_sequences)
-    save_due = False
-    with StopSignals(run.world) as stop:
+@dataclasses.dataclass
+class _Training:
+    """The steps of a run, and their saves. No save costs the folder good weights or a result."""
+
+    run: Run
+    stepper: Stepper
+    monitor: Monitor
+    checkpoints: Checkpoints
+    folder: Path
+    record: RunRecord
+
+    def __post_init__(self) -> None:
+        run, folder, self.guard = self.run, self.folder, self.stepper.guard
+        self.stateful: dict[str, Any] = {"loader": run.loader, "guard": self.guard, "monitor": self.monitor}
+        self.held_out = run.corpus.validation(run.config.train.eval_sequences)
+        self.guard.start_loss = self.record.start_loss
+        self.checkpoints.spared = run.world.from_main(lambda: resume.completed_step(folder))
+        # A complete run's files stay as they are until its extension has a good checkpoint.
+        self.extending = run.world.from_main((folder / RESULT).exists)
+
+    def go_on(self, start: int, extra: dict[str, Any] | None) -> Row | None:
+        """Train on after step `start`, whose checkpoint has `extra`."""
+        if not self.extending:
+            self.monitor.start_writing()
+        if extra is not None:
+            for name, part in self.stateful.items():
+                part.load_state_dict(extra[name])
+        elif self.run.config.model.pretrained is not None and (val_loss := self._validate()) is not None:
+            self.guard.start_loss = val_loss
+            self.monitor.log_start(val_loss)
+        with StopSignals(self.run.world) as stop:
+            try:
+                complete = self._loop(start, stop)
+            except (BatchError, TrainingError):  # All ranks are here, so a save under way can finish.
+                self.checkpoints.wait()
+                raise
+            self.checkpoints.wait()
+            if not complete:
+                return None
+            result = self.run.world.from_main(lambda: resume.finish(self.folder, self.run.config))
+            self.checkpoints.spared = None
+            self.run.world.from_main(self.checkpoints.prune)
+            return None if stop.requested() else result
+
+    def _loop(self, start: int, stop: StopSignals) -> bool:
+        """Returns whether it reached the last step."""
+        train, saving = self.run.config.train, self.run.config.checkpoint
+        stepper, monitor, guard = self.stepper, self.monitor, self.guard
+        save_due = False
         for step in range(start + 1, train.steps + 1):
-            monitor.add(stepper(step, diagnose=train.diagnostics and monitor.logs(step)))
+            try:
+                monitor.add(stepper(step, diagnose=train.diagnostics and monitor.logs(step)))
+            except BatchError:
+                if saving.enabled and step > start + 1:
+                    monitor.catch_up()
+                    self._save(step - 1, self._ruin(None))
+                raise
             last, signal = step == train.steps, stop.requested()
 
-            if len(held_out) and (last or _every(train.eval_every, step)):
-                stepper.make_room()
-                monitor.catch_up(validation_loss(run, held_out))
-                stepper.pause_clock()
+            val_loss = self._validate() if last or _every(train.eval_every, step) else None
             save_due = saving.enabled and (save_due or _every(saving.every, step))
-            if last or signal or save_due or guard.last_chance:
-                monitor.catch_up()
+            if val_loss is not None or last or signal or save_due or guard.last_chance:
+                monitor.catch_up(val_loss)
             if guard.exhausted:
-                checkpoints.wait()
-                raise TrainingError(
-                    f"{guard.streak} steps in a row were not finite, up to step {step}; the first bad value "
-                    f"is in {first_non_finite(run, stepper.forward_backward)}"
-                )
+                place = first_non_finite(self.run, stepper.forward_backward)
+                ruin = f"{guard.streak} steps in a row were not finite, up to step {step}"
+                self._record(step, ruin)
+                raise TrainingError(f"{ruin}; the first bad value is in {place}")
 
             if last:
-                monitor.flush()  # The run's result is its last row.
-            # Weights that give no finite step may be past saving, and must not push good ones out.
-            if saving.enabled and (last or signal or (save_due and not guard.streak)):
-                extra = {name: part.state_dict() for name, part in _stateful(run, monitor).items()}
-                checkpoints.save(step, extra, prune=not guard.streak)
+                self._end(step, val_loss)
+            elif signal and saving.enabled:
+                self._save(step, self._ruin(val_loss))
+            elif save_due and not guard.streak and not self._ruin(val_loss):  # Otherwise it waits.
+                self._save(step, None)
                 save_due = False
             elif saving.enabled and step == start + 1:
-                checkpoints.reserve()
+                self.checkpoints.reserve()
                 stepper.pause_clock()
-            checkpoints.check()
+            self.checkpoints.check()
             if signal:
                 logger.info("stopping on %s after step %d", signal, step)
                 break
-        checkpoints.wait()
-        return last, stop.requested() is not None
+        return last
 
+    def _validate(self) -> float | None:
+        if not len(self.held_out):
+            return None
+        self.stepper.make_room()
+        self.stepper.pause_clock()
+        return validation_loss(self.run, self.held_out)
 
-def _stateful(run: Run, monitor: Monitor) -> dict[str, Loader | Guard | Monitor]:
-    """What a checkpoint holds besides the model and the optimizer."""
-    return {"loader": run.loader, "guard": monitor.guard, "monitor": monitor}
+    def _ruin(self, val_loss: float | None) -> str | None:
+        """What is wrong with the weights as they are now. A step's own loss is from before its update.
+
+        One sound loss clears them: the held-out one also rises from overfitting, and a batch may be odd.
+        """
+        self.stepper.pause_clock()
+        if ruin := huge_weights(self.run):
+            return ruin
+        if val_loss is not None and self.guard.judge(val_loss) is None:
+            return None
+        self.stepper.make_room()
+        ruin = self.guard.judge(self.stepper.batch_loss())
+        if ruin and val_loss is None and (val_loss := self._validate()) is not None:
+            return self.guard.judge(val_loss)
+        return ruin
+
+    def _end(self, step: int, val_loss: float | None) -> None:
+        self.monitor.flush()  # The run's result is its last row.
+        finite = not self.guard.streak and math.isfinite(val_loss or 0)
+        ruin = self._ruin(val_loss) if finite else "the loss or its gradient is not finite"
+        self._save(step, ruin)
+        if ruin:
+            kept = "; its earlier result is as it was" if self.extending else ""
+            raise TrainingError(f"{self.folder} has diverged by step {step}: {ruin}{kept}. Lower optim.lr")
+
+    def _save(self, step: int, ruin: str | None) -> None:
+        """Ruined weights are marked before they are saved, and push no others out."""
+        if self.extending and ruin:
+            return
+        self._record(step, ruin)
+        if self.run.config.checkpoint.enabled:
+            extra = {name: part.state_dict() for name, part in self.stateful.items()}
+            self.checkpoints.save(step, extra, prune=not (ruin or self.guard.streak))
+        if self.extending:
+            self.checkpoints.wait()
+            self.extending = False
+            self._record(step, None)
+            self.monitor.start_writing()
+            self.monitor.flush()
+
+    def _record(self, step: int, ruin: str | None) -> None:
+        if not self.extending:
+            diverged = None if ruin is None else Divergence(step, ruin)
+            record = dataclasses.replace(self.record, start_loss=self.guard.start_loss, diverged=diverged)
+            self.run.world.from_main(lambda: resume.update_record(self.folder, record))
 
 
 def _every(period: int, step: int) -> bool:
     return period > 0 and step % period == 0
-
-
-def _finish(folder: Path) -> Row:
-    rows = read_metrics(folder)
-    result = rows[-1] if rows else {}
-    write_json(folder / RESULT, result)
-    return result

@@ -1,5 +1,6 @@
 """From the steps' outcomes to rows of metrics and a progress bar."""
 
+import functools
 import logging
 import sys
 from pathlib import Path
@@ -11,8 +12,8 @@ from tqdm import tqdm
 from galore_fp8.models import LlamaConfig
 from galore_fp8.training.build import Run
 from galore_fp8.training.device import peak_flops, peak_memory_gib
+from galore_fp8.training.folder import MetricsFile, Row
 from galore_fp8.training.guards import Guard
-from galore_fp8.training.metrics import MetricsFile, Row
 from galore_fp8.training.step import StepResult
 from galore_fp8.training.wandb_run import Wandb
 
@@ -47,7 +48,9 @@ class Monitor:
         main, config = run.world.is_main, run.config
         wanted = main and config.logger.backend == "wandb"
         self._wandb = Wandb(config, folder, wandb_id, step) if wanted else None  # before rows are dropped
-        self._file = MetricsFile(folder, step) if main else None
+        self._open_file = functools.partial(MetricsFile, folder, step)
+        self._file: MetricsFile | None = None
+        self._held: list[Row] = []
         self._bar = tqdm(
             total=config.train.steps,
             initial=step,
@@ -89,10 +92,23 @@ class Monitor:
         self._bar.update()
         if val_loss is not None or self.logs(step):
             row = self._row(step, values) | ({} if val_loss is None else {"val_loss": val_loss})
-            for sink in (self._file, self._wandb):
-                if sink is not None:
-                    sink.log(row)
+            self._log(row)
             self._show(row)
+
+    def log_start(self, val_loss: float) -> None:
+        """The held-out loss before the first update."""
+        self._log({"step": 0, **self.state_dict(), "val_loss": val_loss})
+        logger.info("step 0/%d: val_loss %.4f", self.run.config.train.steps, val_loss)
+
+    def start_writing(self) -> None:
+        """Until this call, rows wait in memory and `metrics.jsonl` stays as it was."""
+
+        def open_file() -> None:
+            self._file = self._open_file()
+
+        self.run.world.from_main(open_file)
+        while self._held:
+            self._log(self._held.pop(0))
 
     def flush(self) -> None:
         """Raise an OSError on every rank unless all rows are in the file."""
@@ -103,6 +119,14 @@ class Monitor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.tokens, self.elapsed = state["tokens"], state["elapsed_s"]
+
+    def _log(self, row: Row) -> None:
+        if self._file is not None:
+            self._file.log(row)
+            if self._wandb is not None:
+                self._wandb.log(row)
+        elif self.run.world.is_main:
+            self._held.append(row)
 
     def _row(self, step: int, values: dict[str, float]) -> Row:
         run = self.run

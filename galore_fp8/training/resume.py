@@ -1,8 +1,9 @@
-"""Whether a command may continue the run in a folder, and how it then differs from that run."""
+"""Beginning, continuing and completing the run in a folder."""
 
 import contextlib
 import dataclasses
 import logging
+import math
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,26 @@ from typing import Any
 
 from galore_fp8.data import Corpus
 from galore_fp8.training.build import learning_rate, model_config
+from galore_fp8.training.checkpoint import remove_checkpoints
 from galore_fp8.training.config import Config, flatten
 from galore_fp8.training.corpus import save_tokenizer
-from galore_fp8.training.folder import CHECKPOINTS, RECORD, RESULT, TOKENIZER, RunRecord, read_run, write_run
+from galore_fp8.training.folder import (
+    CHECKPOINTS,
+    PREVIOUS_RESULT,
+    RECORD,
+    RESULT,
+    TOKENIZER,
+    Row,
+    RunRecord,
+    divergence,
+    has_work,
+    last_good_step,
+    read_json,
+    read_metrics,
+    read_run,
+    write_json,
+    write_run,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -24,24 +42,27 @@ _STATE_KEYS = {
 }
 
 
-def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> RunRecord:
-    """The record of what `config` asks for. Refuses if the folder holds the work of a different run."""
+def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> tuple[RunRecord, float]:
+    """The record of what `config` asks for, and the last step whose checkpoint may be resumed.
+
+    Refuses if the folder holds the work of a different run.
+    """
     sizes, batch_size = model_config(config, corpus.vocab_size), config.train.sequences(world_size)
-    wanted = RunRecord(config, sizes, corpus.identity, corpus.eos_token_id, batch_size, secrets.token_hex(6))
-    has_work = (folder / RESULT).exists() or any((folder / CHECKPOINTS).glob("[!.]*"))
-    if not has_work and not (folder / RECORD).exists():
-        return wanted
+    facts = (dataclasses.asdict(sizes), corpus.identity, corpus.eos_token_id, batch_size)
+    wanted = RunRecord(config, *facts, secrets.token_hex(6), config.given(), world_size)
+    if not has_work(folder):  # An attempt that saved nothing good gives up its place.
+        same = (folder / RECORD).exists() and (saved := read_run(folder)).config == config
+        return dataclasses.replace(wanted, wandb_id=saved.wandb_id) if same else wanted, 0
     saved = read_run(folder)
-    if has_work:
-        _check_same_run(folder, saved, wanted)
-    elif saved.config != config:
-        return wanted  # That attempt saved nothing, so this one takes its place.
-    return dataclasses.replace(wanted, wandb_id=saved.wandb_id)
+    _check_same_run(folder, saved, wanted)
+    start_loss = saved.start_loss or math.log(sizes.vocab_size)
+    wanted = dataclasses.replace(wanted, wandb_id=saved.wandb_id, start_loss=start_loss)
+    return wanted, last_good_step(folder, saved)
 
 
-def starting_step(folder: Path, config: Config, checkpoint_step: int | None) -> int:
-    """The steps done. A complete run counts even with no checkpoint, or its metrics would be lost."""
-    step, steps = checkpoint_step or 0, config.train.steps
+def starting_step(folder: Path, config: Config, step: int) -> int:
+    """The steps done, if a checkpoint has `step`. A complete run counts even with no checkpoint."""
+    steps = config.train.steps
     complete = (folder / RESULT).exists()
     if not (step or complete):
         return 0
@@ -76,23 +97,58 @@ def naming_optim_changes(folder: Path, config: Config) -> Iterator[None]:
         ) from error
 
 
-def begin_run(folder: Path, record: RunRecord, corpus: Corpus, step: int) -> None:
-    """Make the folder that of `record`, which is about to train on from `step`."""
-    if step:
-        logger.info("resuming %s after step %d", folder, step)
-        _warn_of_changes(read_run(folder), record, step)
-    else:
-        logger.info("writing to %s", folder)
-    (folder / RESULT).unlink(missing_ok=True)
-    write_run(folder, record)
+def begin_run(folder: Path, record: RunRecord, asked: Config, corpus: Corpus, step: int) -> RunRecord:
+    """Make the folder ready for `record` to train on from `step`. `asked` is what its command gives today."""
+    optim = record.config.optim
+    logger.info("rates: optim.lr=%g, times optim.scale=%g for the matrices", optim.lr, optim.scale)
     if not step:
+        logger.info("writing to %s", folder)
+        remove_checkpoints(folder / CHECKPOINTS, after=0)  # ruined ones, while the record still says so
+        write_run(folder, record)
         save_tokenizer(record.config, corpus, folder / TOKENIZER)
+        return record
+    logger.info("resuming %s after step %d", folder, step)
+    if kept := _changes(record.config.flat(), asked.flat()):
+        logger.info("it keeps its settings, where a new run's would differ: %s", "; ".join(kept.values()))
+    _warn_of_changes(read_run(folder), record, step)
+    remove_checkpoints(folder / CHECKPOINTS, after=step)
+    result = read_json(folder / RESULT) if (folder / RESULT).exists() else {}
+    if result.get("step") == step and result.get("loss"):  # An extension begins where the run ended.
+        return dataclasses.replace(record, start_loss=max(result["loss"], result.get("val_loss") or 0))
+    return record
 
 
-def report_complete(folder: Path, config: Config) -> None:
+def update_record(folder: Path, record: RunRecord) -> None:
+    """Make the folder that of `record`, whose run is not complete."""
+    if (folder / RESULT).exists():
+        (folder / RESULT).replace(folder / PREVIOUS_RESULT)
+    if read_run(folder) != record:
+        write_run(folder, record)
+
+
+def completed_step(folder: Path) -> int | None:
+    """The step at which the run was last complete."""
+    results = [folder / name for name in (RESULT, PREVIOUS_RESULT) if (folder / name).exists()]
+    return read_json(results[0]).get("step") if results else None
+
+
+def finish(folder: Path, config: Config) -> Row:
+    """Mark the run complete. Returns its result: the last step's row."""
+    steps = config.train.steps
+    result = next((row for row in read_metrics(folder) if row["step"] == steps), {"step": steps})
+    write_json(folder / RESULT, result)
+    (folder / PREVIOUS_RESULT).unlink(missing_ok=True)
+    return result
+
+
+def report_complete(folder: Path, config: Config) -> Row:
+    """Returns the result of a run that has no step left."""
+    if reason := divergence(folder):  # Release 0.1 marked such runs complete.
+        raise ValueError(f"{folder} has diverged: {reason}; choose another run_dir")
     logger.info("%s is complete; raise train.steps to go on, or choose another run_dir", folder)
     if changes := _changed_settings(read_run(folder).config, config):
         logger.warning("it was not trained with these settings: %s", "; ".join(changes.values()))
+    return read_json(folder / RESULT) if (folder / RESULT).exists() else finish(folder, config)
 
 
 def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
@@ -119,7 +175,7 @@ def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
 def _model_of(record: RunRecord) -> dict[str, Any]:
     model, sizes = record.config.model, dataclasses.asdict(record.model)
     del sizes["max_position_embeddings"]  # It follows train.seq_len, and no weight depends on it.
-    return {"model": sizes | {"pretrained": model.pretrained, "dtype": model.dtype}}
+    return flatten(sizes | {"pretrained": model.pretrained, "dtype": model.dtype}, "model.")
 
 
 def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
@@ -143,10 +199,9 @@ def _warn_of_changes(saved: RunRecord, wanted: RunRecord, step: int) -> None:
 
 
 def _changed_settings(saved: Config, wanted: Config) -> dict[str, str]:
-    return _changes(dataclasses.replace(saved, run_dir=wanted.run_dir).to_dict(), wanted.to_dict())
+    return _changes(saved.flat() | {"run_dir": wanted.run_dir}, wanted.flat())
 
 
-def _changes(saved: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
-    old, new = flatten(saved), flatten(wanted)
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     return {key: f"{key} was {old.get(key)}, is {new.get(key)}" for key in changed}

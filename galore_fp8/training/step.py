@@ -11,9 +11,11 @@ from torch import Tensor
 
 from galore_fp8 import ops
 from galore_fp8.data.batch import Batch
+from galore_fp8.errors import BatchError
 from galore_fp8.ops.subspace import subspace_of
 from galore_fp8.training.build import Run, learning_rate, summed_loss
 from galore_fp8.training.config import Config
+from galore_fp8.training.evaluation import mean_loss
 from galore_fp8.training.graphs import FullGradients, Graphs
 from galore_fp8.training.guards import Guard
 
@@ -116,6 +118,12 @@ class Stepper:
         self._drop_graphs()
         self._run_eagerly()
 
+    def batch_loss(self) -> float:
+        """The loss of the weights as they are now, on the batch last loaded."""
+        run = self.run
+        with run.parallel.evaluating():
+            return mean_loss(run.model, self._cpu_batches, run.precision, run.world)
+
     def make_room(self) -> None:
         """Before other passes through the model. Under a memory cap, they get the graphs' memory."""
         if self.run.config.train.memory_limit_gib is not None:
@@ -127,12 +135,16 @@ class Stepper:
 
     def _load(self, step: int) -> None:
         run, world = self.run, self.run.world
-        sequences = run.loader.batch(step - 1, world.rank, world.size)
+        try:
+            sequences = run.loader.batch(step - 1, world.rank, world.size)
+        except ValueError as error:
+            raise BatchError(str(error)) from error
         batches = [run.batch(part) for part in sequences.split(run.config.train.micro_batch_size)]
         offsets = max(0 if batch.offsets is None else len(batch.offsets) for batch in batches)
         if offsets > self._offsets:
             self._offsets = 2 * offsets
             self._drop_graphs()
+        self._cpu_batches = batches
         self._batches = [batch.padded(self._offsets).to(world.device) for batch in batches]
         # Every counted token weighs the same, whichever rank and micro-batch it falls to.
         world.mean(self._count.fill_(sum(batch.counted for batch in batches))).clamp_(min=1 / world.size)

@@ -14,8 +14,7 @@ from typing import Any
 import psutil
 
 from galore_fp8.training.config import Config
-from galore_fp8.training.folder import write_text
-from galore_fp8.training.metrics import Row, read_metrics
+from galore_fp8.training.folder import Row, read_metrics, write_text
 
 logger = logging.getLogger(__name__)
 

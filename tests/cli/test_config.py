@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from galore_fp8.cli.config import CONFIG_DIR, load_config
+from galore_fp8.cli.config import CONFIG_DIR, PRESETS, load_config
 from galore_fp8.training.build import model_config
 from galore_fp8.training.config import KEY_TYPES, Config
 
@@ -140,6 +140,11 @@ def test_a_folder_of_ones_own_adds_choices(tmp_path):
         load_config(["model=misspelt"], folder)
     with pytest.raises(ValueError, match=r"broken\.yaml"):
         load_config(["model=broken"], folder)
+
+
+def test_every_shipped_preset_is_known_as_one():
+    unlisted = [c for c in CHOICES if c.partition("=")[2] not in PRESETS[c.partition("=")[0]].split()]
+    assert not unlisted, "add them to PRESETS, or they count as the user's own files"
 
 
 def test_the_docs_list_every_key():

@@ -29,6 +29,10 @@ def write_words(file, seed=0):
     return file
 
 
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
 def small_overrides(folder):
     """For a run in `folder`/run, on a text of its own."""
     text = folder / "words.txt"

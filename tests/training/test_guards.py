@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 
@@ -6,10 +7,10 @@ import torch
 
 from galore_fp8.errors import TrainingError
 from galore_fp8.training import loop
-from galore_fp8.training.build import build
+from galore_fp8.training.build import build, learning_rate
 from galore_fp8.training.config import GuardConfig
+from galore_fp8.training.folder import checkpoint_folders, divergence, read_metrics
 from galore_fp8.training.guards import Guard
-from galore_fp8.training.metrics import read_metrics
 from galore_fp8.training.step import Stepper
 from tests.support.runs import small_config
 
@@ -18,7 +19,9 @@ EAGER = "train.cuda_graph=false"  # A graph would not replay the hooks that spoi
 
 def spoil_layer(run, when):
     def hook(module, inputs, outputs):
-        return tuple(output * math.nan for output in outputs) if when(run) else None
+        return (
+            tuple(output * math.nan for output in outputs) if torch.is_grad_enabled() and when(run) else None
+        )
 
     run.model.model.layers[1].register_forward_hook(hook)
 
@@ -70,8 +73,48 @@ def test_skipped_steps_are_counted_across_a_resume(tmp_path, monkeypatch):
 )
 def test_no_checkpoint_is_pushed_out_while_steps_are_not_finite(bad_steps, kept, tmp_path, monkeypatch):
     config = small_config(tmp_path, EAGER, "checkpoint.every=2", "checkpoint.keep=2")
-    train_spoilt(monkeypatch, config, lambda run: spoil_layer(run, lambda run: coming_step(run) in bad_steps))
+    with pytest.raises(TrainingError, match="diverged") if 8 in bad_steps else contextlib.nullcontext():
+        train_spoilt(
+            monkeypatch, config, lambda run: spoil_layer(run, lambda run: coming_step(run) in bad_steps)
+        )
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("run/checkpoints/*")) == kept
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "optim.lr=1e30 train.steps=4",
+        "optim.lr=1e30 train.steps=1",
+        "optim.lr=1e30 train.steps=1 train.eval_sequences=0 precision=bf16",
+        "optim=adamw optim.lr=20",
+        "optim=adamw optim.lr=20 train.steps=1 train.eval_sequences=0",
+        "optim=adamw optim.lr=20 checkpoint.enabled=false",
+    ],
+)
+def test_a_diverged_run_fails_and_its_record_says_so(settings, tmp_path):
+    with pytest.raises(TrainingError, match="has diverged") as caught:
+        loop.train(small_config(tmp_path, *settings.split()))
+    assert divergence(tmp_path / "run") in str(caught.value)
+    assert not (tmp_path / "run" / "result.json").exists()
+
+
+@pytest.mark.parametrize(("first_bad", "kept"), [(8, [8, 6]), (4, [8, 2])])
+def test_the_last_good_checkpoint_stays_and_is_resumed(first_bad, kept, tmp_path, monkeypatch):
+    def rate(config, step):
+        return 100.0 if step >= first_bad else learning_rate(config, step)
+
+    settings, folder = ("checkpoint.every=2", "checkpoint.keep=1"), tmp_path / "run"
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="has diverged"):
+        patch.setattr("galore_fp8.training.step.learning_rate", rate)
+        loop.train(small_config(tmp_path, *settings))
+    assert list(checkpoint_folders(folder / "checkpoints")) == kept and divergence(folder)
+    assert loop.train(small_config(tmp_path, *settings))["val_loss"] < math.log(257)
+    assert list(checkpoint_folders(folder / "checkpoints")) == [8] and divergence(folder) is None
+
+
+def test_a_high_held_out_loss_alone_is_no_divergence(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "validation_loss", lambda *_: 20.0)
+    assert loop.train(small_config(tmp_path))["val_loss"] == 20 and divergence(tmp_path / "run") is None
 
 
 def bad_output(run):

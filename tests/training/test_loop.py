@@ -1,21 +1,24 @@
+import errno
 import gzip
 import json
 import math
 import re
 import shutil
 import signal
+import socket
 
 import pytest
 import torch
 
 from galore_fp8.cli.config import load_config
+from galore_fp8.data import Loader
 from galore_fp8.errors import TrainingError
 from galore_fp8.training import loop
+from galore_fp8.training.build import learning_rate
 from galore_fp8.training.checkpoint import find_checkpoint
-from galore_fp8.training.folder import claim, read_run
+from galore_fp8.training.folder import checkpoint_folders, claim, divergence, read_metrics, read_run
 from galore_fp8.training.loop import train
-from galore_fp8.training.metrics import read_metrics
-from tests.support.runs import small_config, write_words
+from tests.support.runs import contents, small_config, write_words
 
 TIMED = ("tokens_per_s", "elapsed_s", "mfu", "peak_memory_gib")
 
@@ -24,14 +27,18 @@ def untimed(folder):
     return [{key: value for key, value in row.items() if key not in TIMED} for row in read_metrics(folder)]
 
 
-def contents(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+@pytest.fixture(scope="module")
+def first_finished(tmp_path_factory):
+    home = tmp_path_factory.mktemp("finished")
+    train(small_config(home))
+    return home
 
 
 @pytest.fixture
-def finished(tmp_path):
-    train(small_config(tmp_path))
-    return tmp_path / "run"
+def finished(first_finished, tmp_path):
+    record = shutil.copytree(first_finished, tmp_path, dirs_exist_ok=True) / "run" / "run.json"
+    record.write_text(record.read_text().replace(str(first_finished), str(tmp_path)))
+    return record.parent
 
 
 @pytest.fixture
@@ -85,12 +92,104 @@ def test_a_complete_run_is_left_as_it_is(finished, tmp_path, caplog):
     assert contents(finished) == before
 
 
+@pytest.mark.parametrize("lines", [0, 1])
+def test_a_repeated_run_keeps_its_result_whatever_became_of_the_metrics(lines, finished, tmp_path):
+    metrics = finished / "metrics.jsonl"
+    metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:lines]))
+    before = contents(finished)
+    assert train(small_config(tmp_path)) == json.loads(before[finished / "result.json"])
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize("rate", [20, 1e30])
+def test_an_extension_that_diverges_leaves_the_complete_run_as_it_was(rate, finished, tmp_path):
+    before = contents(finished)
+    with pytest.raises(TrainingError, match=r"earlier result is as it was|not finite"):
+        train(small_config(tmp_path, "train.steps=14", f"optim.lr={rate}", "checkpoint.keep=1"))
+    assert contents(finished) == before and divergence(finished) is None
+
+
+def test_an_extension_is_recorded_with_its_first_checkpoint(finished, tmp_path, monkeypatch):
+    def die_at(last):
+        def rate(config, step):
+            if step == last:
+                raise KeyboardInterrupt
+            return learning_rate(config, step)
+
+        monkeypatch.setattr("galore_fp8.training.step.learning_rate", rate)
+
+    longer = small_config(tmp_path, "train.steps=14", "checkpoint.every=2", "checkpoint.keep=1")
+    before = contents(finished)
+    die_at(10)
+    with pytest.raises(KeyboardInterrupt):
+        train(longer)
+    assert contents(finished) == before
+
+    die_at(11)
+    with pytest.raises(KeyboardInterrupt):
+        train(longer)
+    assert read_run(finished).config.train.steps == 14 and not (finished / "result.json").exists()
+    assert (finished / "previous_result.json").read_bytes() == before[finished / "result.json"]
+    assert list(checkpoint_folders(finished / "checkpoints")) == [10, 8]
+
+    die_at(None)
+    assert train(longer)["step"] == 14 and not (finished / "previous_result.json").exists()
+    assert [row["step"] for row in read_metrics(finished)] == list(range(1, 15))
+    assert list(checkpoint_folders(finished / "checkpoints")) == [14]
+
+
+def test_a_batch_that_cannot_be_read_saves_the_steps_before_it(finished, tmp_path, monkeypatch):
+    def batch(loader, step, *ranks):
+        if step == 5:
+            raise ValueError("words.txt, line 7 is broken")
+        return whole(loader, step, *ranks)
+
+    config, whole = small_config(tmp_path / "other"), Loader.batch
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="line 7"):
+        patch.setattr(Loader, "batch", batch)
+        train(config)
+    assert find_checkpoint(config.run_dir).step == 5
+    train(config)
+    assert untimed(tmp_path / "other" / "run") == untimed(finished)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{}", '{"version": 2, "config": 3}', '{"version": 1, "config": {}, "model": 1}', "\0"]
+)
+def test_a_foreign_record_is_named_and_left_alone(text, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "run.json").write_text(text)
+    with pytest.raises(ValueError, match=r"^cannot read .*run\.json: .*$"):
+        train(small_config(tmp_path))
+    assert contents(tmp_path / "run") == {tmp_path / "run" / "run.json": text.encode()}
+
+
+def test_without_flock_a_live_run_keeps_its_folder_and_a_killed_one_does_not(tmp_path, monkeypatch):
+    def no_flock(*arguments):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    monkeypatch.setattr("galore_fp8.training.folder._LEASE_SECONDS", 1.0)
+    with claim(tmp_path):
+        left_by_a_kill = (tmp_path / ".lease").read_text().replace(socket.gethostname(), "another-node")
+        with pytest.raises(ValueError, match="another run is using"), claim(tmp_path):
+            pass
+    (tmp_path / ".lease").write_text(left_by_a_kill)
+    with claim(tmp_path):
+        assert (tmp_path / ".lease").read_text() != left_by_a_kill
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(tmp_path):
+    with pytest.raises(ValueError, match=r"parameters needs over [\d,]+ GiB"):
+        train(small_config(tmp_path, "model.hidden_size=65536", "model.num_hidden_layers=200"))
+
+
 def test_a_complete_run_without_a_checkpoint_is_not_overwritten(tmp_path):
     result = train(small_config(tmp_path, "checkpoint.enabled=false"))
     before = contents(tmp_path / "run")
     assert train(small_config(tmp_path, "checkpoint.enabled=false", "optim.lr=0.5")) == result
     with pytest.raises(ValueError, match="no checkpoint to go on from"):
-        train(small_config(tmp_path, "train.steps=9"))
+        train(small_config(tmp_path, "train.steps=9", "checkpoint.enabled=true"))
     assert contents(tmp_path / "run") == before
 
 

@@ -2,8 +2,8 @@ import resource
 
 import pytest
 
+from galore_fp8.training.folder import MetricsFile, read_metrics
 from galore_fp8.training.loop import train
-from galore_fp8.training.metrics import MetricsFile, read_metrics
 from tests.support.ranks import run_ranks
 from tests.support.runs import small_config
 

@@ -9,8 +9,8 @@ import pytest
 
 from galore_fp8.training import wandb_run
 from galore_fp8.training.config import Config
+from galore_fp8.training.folder import read_metrics
 from galore_fp8.training.loop import train
-from galore_fp8.training.metrics import read_metrics
 from tests.support.runs import small_config
 from tests.support.wandb_server import Server
 

@@ -14,8 +14,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from galore_fp8.training.config import Config, flatten
-from galore_fp8.training.folder import RECORD, RESULT, divergence, read_run, write_json
-from galore_fp8.training.metrics import Row, read_metrics
+from galore_fp8.training.folder import RECORD, RESULT, Row, divergence, read_metrics, read_run, write_json
 
 VERSION = 1
 TRIAL = "trial.json"

@@ -1,6 +1,6 @@
 """Checkpoints: safetensors files and a JSON manifest. docs/reliability.md describes the format."""
 
 from galore_fp8.training.checkpoint.saved import Checkpoint, find_checkpoint
-from galore_fp8.training.checkpoint.store import Checkpoints
+from galore_fp8.training.checkpoint.store import Checkpoints, remove_checkpoints
 
-__all__ = ["Checkpoint", "Checkpoints", "find_checkpoint"]
+__all__ = ["Checkpoint", "Checkpoints", "find_checkpoint", "remove_checkpoints"]

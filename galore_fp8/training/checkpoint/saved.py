@@ -1,9 +1,11 @@
-"""Find a whole checkpoint, and read tensors or slices of them from it, however they were sharded."""
+"""Find a whole checkpoint by its manifest, and read tensors from it however they were sharded."""
 
+import hashlib
+import json
 import logging
-import re
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,11 +14,65 @@ from safetensors import safe_open
 from torch import Tensor
 
 from galore_fp8.optim.shards import Shard
-from galore_fp8.training.checkpoint import manifest as manifests
-from galore_fp8.training.checkpoint.manifest import DamagedError, Manifest
+from galore_fp8.training.folder import CHECKPOINTS, checkpoint_folders
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+Manifest = dict[str, Any]
+
+
+class DamagedError(ValueError):
+    """A checkpoint is not as it was written."""
+
+
+def write_manifest(folder: Path, fields: Manifest) -> None:
+    # The checksum is of what a reader will see: JSON turns tuples into lists and keys into text.
+    manifest = json.loads(json.dumps({"version": VERSION, **fields}))
+    with (folder / MANIFEST).open("w", encoding="utf-8") as file:
+        json.dump({**manifest, "sha256": _checksum(manifest)}, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except OSError as error:
+        raise DamagedError(f"{MANIFEST} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise DamagedError(f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(manifest, dict):
+        raise DamagedError(f"{MANIFEST} is not a JSON object")
+    intact = manifest.pop("sha256", None) == _checksum(manifest)
+    if manifest.get("version") != VERSION:
+        problem = f"has format version {manifest.get('version')}, and this release reads version {VERSION}"
+        raise ValueError(f"checkpoint {folder} {problem}") if intact else DamagedError(f"it {problem}")
+    if not intact:
+        raise DamagedError(f"{MANIFEST} does not match its checksum")
+    return manifest
+
+
+def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        expected, path = manifest["files"][name], folder / name
+        if path.name != name:
+            raise DamagedError(f"{MANIFEST} lists {name!r}, which is outside its folder")
+        try:
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise DamagedError(f"{name} has {size} bytes, not {expected['bytes']}")
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
+                    raise DamagedError(f"{name} does not match its checksum")
+        except OSError as error:
+            raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
+
+
+def _checksum(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 class LazyMapping(Mapping[str, T], Generic[T]):
@@ -91,15 +147,6 @@ def join(pieces: list[Tensor], dim: int, shard: Shard | None) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
 
-def folder_name(step: int) -> str:
-    return f"step_{step:08d}"
-
-
-def newest_first(directory: Path) -> list[Path]:
-    folders = [path for path in directory.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
-
-
 def first_whole(folders: list[Path], verify: Callable[[Path], Manifest]) -> Checkpoint | None:
     """The first of `folders` that is not damaged. None only if there are no folders."""
     problems = []
@@ -120,10 +167,10 @@ def first_whole(folders: list[Path], verify: Callable[[Path], Manifest]) -> Chec
 def find_checkpoint(path: str | Path) -> Checkpoint:
     """The newest whole checkpoint of a run's folder or of its checkpoints/, or the one that `path` is."""
     path = Path(path)
-    if (path / manifests.NAME).exists():
+    if (path / MANIFEST).exists():
         folders = [path]
     else:
-        folders = newest_first(path / "checkpoints") or newest_first(path)
+        folders = list((checkpoint_folders(path / CHECKPOINTS) or checkpoint_folders(path)).values())
     found = first_whole(folders, _verify)
     if found is None:
         raise ValueError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} is not a folder")
@@ -131,6 +178,6 @@ def find_checkpoint(path: str | Path) -> Checkpoint:
 
 
 def _verify(folder: Path) -> Manifest:
-    manifest = manifests.read_manifest(folder)
-    manifests.verify_files(folder, manifest, manifest["files"])
+    manifest = read_manifest(folder)
+    verify_files(folder, manifest, manifest["files"])
     return manifest

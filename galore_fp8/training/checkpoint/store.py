@@ -4,42 +4,116 @@ A checkpoint is written under a hidden name, and gets its own by one rename once
 disk. An old one is hidden again before it is deleted. So whatever is called step_N was whole when written.
 """
 
+import hashlib
 import json
 import logging
+import math
 import os
 import shutil
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from galore_fp8.training.checkpoint import state
-from galore_fp8.training.checkpoint.manifest import Manifest, read_manifest, verify_files, write_manifest
-from galore_fp8.training.checkpoint.saved import Checkpoint, first_whole, folder_name, newest_first
-from galore_fp8.training.checkpoint.staging import Staging
+from galore_fp8.training.checkpoint.saved import (
+    Checkpoint,
+    Manifest,
+    first_whole,
+    read_manifest,
+    verify_files,
+    write_manifest,
+)
+from galore_fp8.training.folder import checkpoint_folders
 from galore_fp8.training.parallel import Parallel
 
 logger = logging.getLogger(__name__)
 
 _HIDDEN = ".partial-"
+# torch rounds pinned allocations up to a power of two, so one buffer could waste half of its size.
+_CHUNK = 2**26
+_DTYPES = {
+    torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16",
+    torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8",
+}  # fmt: skip
+
+
+class Staging:
+    """A copy of some tensors in host memory, laid out as the safetensors file that it will become.
+
+    The library's own writer wants each tensor in one piece, and gives neither a checksum nor an fsync. This
+    one goes from the pinned buffers straight to the file, with the GIL released.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._chunks: list[Tensor] = []
+        self._header = b""
+        self._size = 0
+
+    def reserve(self, size: int) -> None:
+        """Pinning is far slower than copying, so the buffers are made ahead of time, and kept."""
+        while len(self._chunks) * _CHUNK < size:
+            pinned = self._device.type == "cuda"
+            self._chunks.append(torch.empty(_CHUNK, dtype=torch.uint8, device="cpu", pin_memory=pinned))
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy `tensors` in. They may change as soon as this returns."""
+        self.reserve(sum(tensor.nbytes for tensor in tensors.values()))
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        self._size = 0
+        # The format allows no gaps, so only this order aligns every tensor.
+        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+            span = [self._size, self._size + tensor.nbytes]
+            header[key] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+            self._append(tensor.detach().contiguous().view(-1).view(torch.uint8))
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = len(text).to_bytes(8, "little") + text
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def write(self, path: Path) -> dict[str, Any]:
+        """Write the file through to the disk. Returns its size and checksum."""
+        digest = hashlib.sha256(self._header)
+        with path.open("wb") as file:
+            file.write(self._header)
+            for chunk, start in zip(self._chunks, range(0, self._size, _CHUNK), strict=False):
+                data = chunk[: self._size - start].numpy().data
+                file.write(data)
+                digest.update(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return {"bytes": len(self._header) + self._size, "sha256": digest.hexdigest()}
+
+    def _append(self, data: Tensor) -> None:
+        while len(data):
+            index, offset = divmod(self._size, _CHUNK)
+            part, data = data[: _CHUNK - offset], data[_CHUNK - offset :]
+            self._chunks[index][offset : offset + len(part)].copy_(part, non_blocking=True)
+            self._size += len(part)
 
 
 class Checkpoints:
     """Every rank makes the same calls, and all see one file system. No other run may use `directory`."""
 
     def __init__(self, directory: Path, parallel: Parallel, *, keep: int = 2) -> None:
-        if keep < 1:
-            raise ValueError(f"at least one checkpoint must be kept, not {keep}")
         self.directory, self.keep = Path(directory), keep
+        self.spared: int | None = None  # a step whose checkpoint stays besides those that are kept
         self._parallel, self._world = parallel, parallel.world
         self._staging = Staging(self._world.device)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
         self._last_step: int | None = None
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, up_to: float = math.inf) -> Checkpoint | None:
         """The newest whole checkpoint, or None for a new run. Damaged ones after it are set aside."""
-        folders = self._world.from_main(lambda: newest_first(self.directory))
+        steps = self._world.from_main(lambda: checkpoint_folders(self.directory))
+        folders = [folder for step, folder in steps.items() if step <= up_to]
         found = first_whole(folders, self._verify)
         damaged = [] if found is None else folders[: folders.index(found.path)]
         self._world.from_main(lambda: self._tidy(damaged))
@@ -85,6 +159,12 @@ class Checkpoints:
                 self._last_step = None
                 raise
 
+    def prune(self) -> None:
+        """Delete all but the newest checkpoints. Only one rank calls it."""
+        for step, folder in list(checkpoint_folders(self.directory).items())[self.keep :]:
+            if step != self.spared:
+                _remove(folder)
+
     def _verify(self, folder: Path) -> Manifest:
         world = self._world
         manifest = world.from_main(lambda: read_manifest(folder))
@@ -102,7 +182,7 @@ class Checkpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, fields: Manifest, prune: bool, stall: float) -> None:
-        world, name, start = self._world, folder_name(fields["step"]), time.perf_counter()
+        world, name, start = self._world, f"step_{fields['step']:08d}", time.perf_counter()
         partial = self.directory / f"{_HIDDEN}{name}"
 
         def write_share() -> dict[str, Any]:
@@ -141,9 +221,13 @@ class Checkpoints:
         partial.rename(final)
         _sync(self.directory)
         if prune:
-            folders = newest_first(self.directory)
-            for old in folders[folders.index(final) + self.keep :]:
-                _remove(old)
+            self.prune()
+
+
+def remove_checkpoints(directory: Path, *, after: int) -> None:
+    for step, folder in checkpoint_folders(directory).items():
+        if step > after:
+            _remove(folder)
 
 
 def _remove(folder: Path) -> None:

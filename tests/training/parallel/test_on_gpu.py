@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from galore_fp8.training.build import build
-from galore_fp8.training.metrics import read_metrics
+from galore_fp8.training.folder import read_metrics
 from galore_fp8.training.parallel import World
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 from galore_fp8.optim.shards import Shard
 from galore_fp8.training.build import build
-from galore_fp8.training.checkpoint import Checkpoints, find_checkpoint, manifest, staging
-from galore_fp8.training.checkpoint.saved import join
+from galore_fp8.training.checkpoint import Checkpoints, find_checkpoint
+from galore_fp8.training.checkpoint.saved import join, read_manifest, write_manifest
+from galore_fp8.training.checkpoint.store import _DTYPES, Staging
 from galore_fp8.training.parallel import World
 from galore_fp8.training.step import Stepper
 from tests.support.small_runs import (
@@ -55,14 +56,14 @@ def store(trained, tmp_path):
     return store
 
 
-@given(st.lists(st.tuples(st.sampled_from(list(staging._DTYPES)), st.integers(1, 9), st.integers(1, 9))))
+@given(st.lists(st.tuples(st.sampled_from(list(_DTYPES)), st.integers(1, 9), st.integers(1, 9))))
 def test_safetensors_reads_what_was_staged_across_buffers(tmp_path, monkeypatch, layouts):
-    monkeypatch.setattr(staging, "_CHUNK", 32)
+    monkeypatch.setattr("galore_fp8.training.checkpoint.store._CHUNK", 32)
     tensors = {
         f"é/{i}": torch.arange(i, i + rows * columns).view(rows, columns).to(dtype).T
         for i, (dtype, rows, columns) in enumerate(layouts)
     }
-    stage = staging.Staging(CPU)
+    stage = Staging(CPU)
     stage.fill({"left over": torch.ones(50)})
     stage.fill(tensors)
     assert stage.write(tmp_path / FILE)["bytes"] == (tmp_path / FILE).stat().st_size
@@ -86,8 +87,8 @@ def test_weights_are_plain_safetensors_under_their_hugging_face_names(store, tra
 
 
 def test_training_goes_on_during_a_save_and_does_not_reach_it(tmp_path, monkeypatch):
-    run, release, write = cpu_run(), threading.Event(), staging.Staging.write
-    monkeypatch.setattr(staging.Staging, "write", lambda *args: release.wait(60) and write(*args))
+    run, release, write = cpu_run(), threading.Event(), Staging.write
+    monkeypatch.setattr(Staging, "write", lambda *args: release.wait(60) and write(*args))
     stepper, store, extra = Stepper(run), Checkpoints(tmp_path, run.parallel), {"seen": [1]}
     losses(stepper, [1])
     expected = local_state(run)
@@ -156,7 +157,7 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_over(store):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(store):
     folder = store.directory / "step_00000002"
-    manifest.write_manifest(folder, manifest.read_manifest(folder) | {"version": 2})
+    write_manifest(folder, read_manifest(folder) | {"version": 2})
     with pytest.raises(ValueError, match="format version 2"):
         store.latest()
 

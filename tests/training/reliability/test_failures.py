@@ -10,7 +10,7 @@ import torch
 
 from galore_fp8.training.build import Run
 from galore_fp8.training.checkpoint import find_checkpoint
-from galore_fp8.training.metrics import read_metrics
+from galore_fp8.training.folder import read_metrics
 from galore_fp8.training.parallel import join_world
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.step import Stepper

@@ -16,7 +16,7 @@ import pytest
 from galore_fp8.cli.main import main
 from galore_fp8.training import launch
 from galore_fp8.training.checkpoint import find_checkpoint
-from galore_fp8.training.metrics import read_metrics
+from galore_fp8.training.folder import read_metrics
 from tests.support.ranks import PATIENCE, Ranks, free_port, wait_until
 from tests.support.small_runs import overrides
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from galore_fp8.training.checkpoint import Checkpoints, find_checkpoint
+from galore_fp8.training.folder import read_metrics
 from galore_fp8.training.loop import train
-from galore_fp8.training.metrics import read_metrics
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
 from tests.support.small_runs import (

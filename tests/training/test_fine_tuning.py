@@ -1,0 +1,71 @@
+"""Runs that start from trained weights."""
+
+import dataclasses
+
+import pytest
+import yaml
+
+from galore_fp8.cli.config import CONFIG_DIR, load_config
+from galore_fp8.cli.main import main
+from galore_fp8.models.hf import open_pretrained
+from galore_fp8.training.config import Config, ModelConfig, choose_rates
+from galore_fp8.training.folder import read_metrics, read_run
+from galore_fp8.training.loop import train
+from tests.support.runs import small_config
+
+PRESETS = [f"optim={file.stem}" for file in sorted((CONFIG_DIR / "optim").glob("*.yaml"))]
+
+
+def rates(config):
+    return config.optim.lr, config.optim.scale
+
+
+@pytest.mark.parametrize("preset", [*PRESETS, "experiment=c4_7b"])
+def test_no_preset_brings_its_pretraining_rates(preset):
+    assert rates(load_config([preset, "model.pretrained=some/model"])) == (5e-5, 1)
+
+
+def test_a_rate_that_the_user_gives_is_used_as_it_is(tmp_path):
+    assert rates(load_config(["model.pretrained=some/model", "optim.lr=0.04"])) == (0.04, 1)
+    assert rates(load_config(["model.pretrained=some/model", "optim.scale=4"])) == (5e-5, 4)
+    (tmp_path / "optim").mkdir()
+    (tmp_path / "optim" / "mine.yaml").write_text("defaults: [adamw, _self_]\nlr: 1e-3")
+    assert rates(load_config(["model.pretrained=some/model", "optim=mine"], tmp_path)) == (1e-3, 1)
+    assert rates(Config.from_dict({"model": {"pretrained": "a"}, "optim": {"lr": 0.01}})) == (0.01, 1)
+
+
+def test_a_config_changed_in_python_gets_them_too():
+    config = dataclasses.replace(load_config(), model=ModelConfig(pretrained="some/model"))
+    assert rates(choose_rates(config)) == rates(choose_rates(Config(model=config.model))) == (5e-5, 1)
+
+
+def test_the_printed_config_has_the_rates_that_would_be_used(capsys):
+    assert main(["train", "model.pretrained=some/model", "--cfg", "job"]) == 0
+    assert rates(Config.from_dict(yaml.safe_load(capsys.readouterr().out))) == (5e-5, 1)
+
+
+def test_the_loss_before_the_first_update_is_logged_once(tmp_path):
+    trained = train(small_config(tmp_path))
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "model")]) == 0
+    settings, folder = (f"model.pretrained={tmp_path}/model", f"run_dir={tmp_path}/tuned"), tmp_path / "tuned"
+    for steps in (2, 3):
+        train(small_config(tmp_path, *settings, f"train.steps={steps}"))
+    rows = read_metrics(folder)
+    assert [row["step"] for row in rows] == [0, 1, 2, 3]
+    assert rows[0]["val_loss"] == pytest.approx(trained["val_loss"], abs=1e-6)
+    assert rates(read_run(folder).config) == (5e-5, 1)
+
+
+@pytest.mark.hub
+def test_a_real_model_improves_with_no_rate_given(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        open_pretrained(name)
+    except (OSError, ValueError) as error:
+        pytest.skip(str(error))
+    brief = "train.steps=2 train.seq_len=64 train.micro_batch_size=2 train.eval_sequences=8 precision=fp32"
+    quiet = "train.preflight=false checkpoint.enabled=false logger=none optim=adamw"
+    paths = [f"model.pretrained={name}", f"run_dir={tmp_path}/run", f"data.cache_dir={tmp_path}/cache"]
+    train(load_config([*brief.split(), *quiet.split(), *paths]))
+    first, last = read_metrics(tmp_path / "run")
+    assert first["step"] == 0 and 3.2 < last["val_loss"] < first["val_loss"] < 3.9
