@@ -3,17 +3,18 @@
 import argparse
 import json
 import math
-import typing
 from pathlib import Path
 from typing import Any
 
-import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from galore_fp8.training.config import KEY_TYPES, Config
+from galore_fp8.cli.config import plain_errors, quote_text
+from galore_fp8.training.config import Config, nest
+from galore_fp8.training.folder import RECORD, read_run
 
-_SOURCE_KEYS = ("path", "text_column", "sample_by", "name", "revision", "streaming")
+_SOURCE_KEYS = ("path", "text_column", "columns", "encoding", "sample_by", "name", "revision", "streaming")
 KEYS = (
-    *(f"data.{name}" for name in (*_SOURCE_KEYS, "cache_dir", "mask_documents")),
+    *(f"data.{name}" for name in (*_SOURCE_KEYS, "special_tokens", "cache_dir", "mask_documents")),
     "precision",
     "train.seq_len",
     "train.micro_batch_size",
@@ -34,8 +35,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     given = {"train.eval_sequences": 0} | dict(map(_setting, arguments.settings))
 
-    from galore_fp8.tools.evaluate import evaluate_pretrained, evaluate_run
-    from galore_fp8.training.folder import RECORD, read_run  # Only now, since torch takes seconds to load.
+    from galore_fp8.tools.evaluate import evaluate_pretrained, evaluate_run  # Only now: torch loads slowly.
 
     folder, own_data = Path(arguments.model).expanduser(), given.get("data.path") is None
     if (folder / RECORD).exists():
@@ -53,24 +53,15 @@ def main(argv: list[str]) -> int:
 
 
 def _setting(argument: str) -> tuple[str, Any]:
-    key, equals, text = argument.partition("=")
+    key, equals, _ = argument.partition("=")
     if not equals:
         raise ValueError(f"expected KEY=VALUE, such as data.path={argument}")
     if key not in KEYS:
         raise ValueError(f"eval does not take {key}; it takes {', '.join(KEYS)}")
-    hint = KEY_TYPES[key]
-    as_typed = str in (hint, *typing.get_args(hint)) and text != "null" and not text.startswith(("'", '"'))
-    try:
-        return key, text if as_typed else yaml.safe_load(text)
-    except yaml.YAMLError:
-        return key, text  # which the schema refuses, saying what it expects
+    with plain_errors():
+        return key, OverridesParser.create().parse_overrides(quote_text([argument]))[0].value()
 
 
 def _changed(config: Config, settings: dict[str, Any]) -> Config:
-    values = config.to_dict()
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (values[section] if section else values)[name] = value
-    if values["precision"] == "fp32":
-        values["model"]["dtype"] = "fp32"
-    return Config.from_dict(values)
+    values = config.flat() | settings
+    return Config.from_dict(nest(values | ({"model.dtype": "fp32"} if values["precision"] == "fp32" else {})))

@@ -1,21 +1,16 @@
 """`galore-fp8 report`. Names and messages come from users, and must stay text in Markdown and in CSV."""
 
-from __future__ import annotations
-
 import argparse
 import csv
 import functools
 import io
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from galore_fp8.cli.config import CONFIG_DIR, load_config
 from galore_fp8.cli.tables import format_table
+from galore_fp8.tools.sweep.summary import Result, Summary, summarize
 from galore_fp8.training.config import Config
-
-if TYPE_CHECKING:
-    from galore_fp8.tools.sweep.summary import Result, Summary
 
 DESCRIPTION = "Compare the runs under DIR: write report.md, report.csv, loss_tokens.png and loss_time.png."
 _CSV_COLUMNS = (
@@ -36,8 +31,7 @@ def main(argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    from galore_fp8.tools.sweep.plots import write_plots  # Only now: these take seconds to load.
-    from galore_fp8.tools.sweep.summary import summarize
+    from galore_fp8.tools.sweep.plots import write_plots  # Only now, since matplotlib is slow to load.
 
     summary = summarize(arguments.folder.expanduser(), arguments.target, _presets)
     out = (arguments.out or arguments.folder).expanduser()

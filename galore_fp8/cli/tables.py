@@ -17,7 +17,9 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1, *, markdo
         table.add_row(*row)
     text = io.StringIO()
     Console(file=text, width=2**16, color_system=None, markup=False, emoji=False).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+    header, rule, *body = (line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+    rule = ":|".join(rule.rsplit("-|", len(rows[0]) - text_columns))  # Markdown's mark of right alignment
+    return "\n".join([header, rule, *body])
 
 
 def format_seconds(seconds: float) -> str:

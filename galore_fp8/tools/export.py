@@ -32,6 +32,8 @@ def export(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
     if source == run_dir and (reason := divergence(run_dir)):
         raise ValueError(f"{run_dir} diverged: {reason}; to export it still, name one of its {CHECKPOINTS}/*")
     checkpoint = find_checkpoint(source)
+    if record.diverged:
+        logger.warning("the run diverged: %s", record.diverged.reason)
     if checkpoint.step < record.config.train.steps:
         logger.warning("these are the weights of step %d of %d", checkpoint.step, record.config.train.steps)
 

@@ -1,5 +1,6 @@
 """`galore-fp8 export` and `eval` on real runs, with transformers as the reference."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -16,7 +17,7 @@ from galore_fp8.models import Llama
 from galore_fp8.tools import evaluate as perplexity
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.checkpoint.saved import Checkpoint
-from galore_fp8.training.folder import read_run
+from galore_fp8.training.folder import Divergence, read_run, write_run
 from tests.data.documents import prose
 
 TEXT = "Call me Ishmael, at the café 🐋."
@@ -201,7 +202,8 @@ def test_mistakes_are_named_and_nothing_is_overwritten(run_dir, home, tmp_path, 
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
     assert "give data.path" in refusal(capsys, "eval", tmp_path)
     assert "does not take optim.lr" in refusal(capsys, "eval", run_dir, "optim.lr=1")
-    assert "train.seq_len must be" in refusal(capsys, "eval", run_dir, "train.seq_len=[")
+    assert "train.seq_len must be" in refusal(capsys, "eval", run_dir, "train.seq_len=a")
+    assert "cannot read 'train.seq_len=['" in refusal(capsys, "eval", run_dir, "train.seq_len=[")
 
     copy = shutil.copytree(run_dir, tmp_path / "copy")
     record = json.loads((copy / "run.json").read_text())
@@ -235,11 +237,29 @@ def test_a_damaged_tokenizer_file_is_named(run_dir, home, tmp_path, capsys, name
 @pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
 def test_a_diverged_run_is_exported_only_by_naming_a_checkpoint(run_dir, tmp_path, capsys):
     copy = shutil.copytree(run_dir, tmp_path / "copy")
-    last = json.loads((copy / "result.json").read_text()) | {"loss": 34665.0, "val_loss": 34665.0}
-    (copy / "result.json").write_text(json.dumps(last))
-    (copy / "metrics.jsonl").write_text(f'{{"step": 1, "loss": 5.5}}\n{json.dumps(last)}\n')
+    write_run(copy, dataclasses.replace(read_run(copy), diverged=Divergence(3, "the loss has risen")))
     assert "diverged" in refusal(capsys, "export", copy, tmp_path / "out")
     export(find_checkpoint(copy).path, tmp_path / "out")
+    assert "the run diverged: the loss has risen" in capsys.readouterr().err
+
+
+def test_a_run_of_release_0_1_is_exported_for_transformers_4_too(pytestconfig, tmp_path):
+    (stored,) = (pytestconfig.rootpath / "tests/training/release_0_1").glob("*/run.json")
+    model, tokenizer = export(stored.parent, tmp_path / "out")
+    assert_transformers_4_can_read(tmp_path / "out")
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids
+    torch.testing.assert_close(model(tokens).logits, our_logits(stored.parent, tokens))
+
+
+@pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)
+def test_eval_takes_the_keys_that_say_how_to_read_a_file(run_dir, tmp_path, capsys):
+    results = []
+    for encoding in ("utf-8", "cp1250"):
+        (tmp_path / "text.txt").write_text("Zażółć gęślą jaźń. " * 4, encoding=encoding)
+        results.append(
+            evaluate(capsys, run_dir, f"data.path=[{tmp_path}/text.txt]", f"data.encoding={encoding}")
+        )
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)

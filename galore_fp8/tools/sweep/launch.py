@@ -10,9 +10,10 @@ from pathlib import Path
 from galore_fp8.tools.sweep.grid import Trial
 from galore_fp8.tools.sweep.pool import run_jobs, visible_gpus
 from galore_fp8.tools.sweep.summary import comparable, read_folder, write_trial
+from galore_fp8.training.command import resumed_config
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
-from galore_fp8.training.folder import CHECKPOINTS, RESULT, lock, read_run
+from galore_fp8.training.folder import RESULT, has_work, lock, read_run
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def run_sweep(
     """Returns the names of the trials that have no result. `command` runs a `galore-fp8` command."""
     with lock(folder, "sweep", "--out"):
         for trial, config in trials.items():
-            _check_unchanged(folder / trial.name, trial, config)
+            _check_unchanged(folder / trial.name, config)
         left = {trial.name: trial for trial in trials if not (folder / trial.name / RESULT).exists()}
         logger.info("%d of %d trials to run, in %s", len(left), len(trials), folder)
         gpus = visible_gpus()
@@ -40,16 +41,14 @@ def run_sweep(
     return [trial.name for trial in trials if read_folder(folder / trial.name).problem]
 
 
-def _has_work(folder: Path) -> bool:
-    return (folder / RESULT).exists() or any((folder / CHECKPOINTS).glob("step_*"))
-
-
-def _check_unchanged(folder: Path, trial: Trial, config: Config) -> None:
+def _check_unchanged(folder: Path, config: Config) -> None:
     """Steps trained with other settings or on other text must not pass for this trial's."""
-    if not _has_work(folder):
+    if not has_work(folder):
         return
-    record = read_run(folder)
-    saved, wanted = comparable(record.config), comparable(config)
+    record, resumed = read_run(folder), resumed_config(folder, config.given(), config.flat())
+    # Today's defaults are no change, unless the command now leaves to them what it once gave.
+    asked = resumed if resumed.given() == config.given() else config
+    saved, wanted = comparable(record.config), comparable(asked)
     changes = [f"{key} was {saved[key]}, is {value}" for key, value in wanted.items() if saved[key] != value]
     advice = "remove that folder to start the trial again, or choose another --out"
     if changes:
@@ -61,7 +60,7 @@ def _check_unchanged(folder: Path, trial: Trial, config: Config) -> None:
 
 def _note(folder: Path, trial: Trial, sharing: int, status: int | None) -> None:
     """Record and log that a trial starts, if `status` is None, or has ended."""
-    if _has_work(folder):  # Its earlier steps count in its speed too.
+    if has_work(folder):  # Its earlier steps count in its speed too.
         sharing = max(sharing, read_folder(folder).at_once)
     write_trial(folder, trial.label, sharing, _cause(folder / LOG, status) if status else None)
     run = read_folder(folder)

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -20,15 +19,9 @@ Job = tuple[Callable[[], int], Path]  # what gives the exit status, and the file
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. torch would count none of those that it cannot use."""
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
-        return [name for name in names if name and name != "-1"]
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        return []
-    return [str(index) for index in range(sum(line.startswith("GPU") for line in listing.splitlines()))]
+    """As CUDA_VISIBLE_DEVICES names them."""
+    names, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+    return [names.split(",")[index].strip() if names else str(index) for index in range(count)]
 
 
 def run_jobs(

@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from galore_fp8.training.config import Config, flatten
+from galore_fp8.training.config import Config
 from galore_fp8.training.folder import RECORD, RESULT, Row, divergence, read_metrics, read_run, write_json
 
 VERSION = 1
@@ -94,7 +94,7 @@ class Result:
         span = [reached[0], max(0, reached[0] - 1)]
         return float(np.interp(loss, self.curve[span], self.seconds[span]))
 
-    def differences(self, among: Sequence["Result"]) -> dict[str, str]:
+    def differences(self, among: list["Result"]) -> dict[str, str]:
         """Its settings that not all of `among` have, each as KEY=VALUE."""
         return {
             key: f"{key}={value if isinstance(value, str) else json.dumps(value)}"
@@ -119,9 +119,7 @@ class Summary:
 
 
 def comparable(config: Config) -> dict[str, Any]:
-    return {
-        key: value for key, value in flatten(config.to_dict()).items() if not key.startswith(_BOOKKEEPING)
-    }
+    return {key: value for key, value in config.flat().items() if not key.startswith(_BOOKKEEPING)}
 
 
 def write_trial(folder: Path, label: str, at_once: int, error: str | None = None) -> None:
@@ -139,7 +137,7 @@ def read_folder(folder: Path) -> RunFolder:
     except ValueError as error:
         return RunFolder(folder, str(error).replace(f"{folder}/", ""))
     metrics = [row for row in read_metrics(folder) if row["step"]]
-    if reason := divergence(folder):
+    if reason := record.diverged.reason if record.diverged else divergence(folder):
         problem = f"diverged: {reason}"
     elif metrics and (folder / RESULT).exists():
         problem = None

@@ -57,16 +57,12 @@ def test_leaving_early_stops_the_running_jobs_in_good_order(tmp_path):
     assert not (tmp_path / "c").exists()
 
 
-@pytest.mark.parametrize(("setting", "gpus"), [("2, 0", ["2", "0"]), ("", []), ("-1", [])])
-def test_the_users_choice_of_gpus_holds(monkeypatch, setting, gpus):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    assert visible_gpus() == gpus
-
-
-def test_otherwise_the_driver_lists_them(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "gpus"), [("2, 0", ["2", "0"]), ("", []), ("-1", []), (None, ["0", "1"])]
+)
+def test_the_users_choice_of_gpus_holds_and_otherwise_all_are_used(monkeypatch, setting, gpus):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(gpus))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert visible_gpus() == []
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: B'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    assert visible_gpus() == ["0", "1"]
+    if setting is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert visible_gpus() == gpus

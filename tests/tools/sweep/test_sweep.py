@@ -65,7 +65,7 @@ def test_it_outlives_a_failure_and_a_signal_makes_its_trial_save(sweep, capsys):
 
 
 def test_it_resumes_and_skips_only_what_trained_as_it_now_asks(sweep, tmp_path, capsys):
-    folder, arguments = Path(sweep[-1]), [*sweep, "checkpoint.every=2"]
+    folder, arguments = Path(sweep[-1]), [*sweep, "checkpoint.every=2", "optim.eps=1e-6"]
     trial, only = folder / "good", [*arguments, "--only", "g*"]
     assert main(arguments) == 1
     whole = read_metrics(trial)
@@ -75,6 +75,8 @@ def test_it_resumes_and_skips_only_what_trained_as_it_now_asks(sweep, tmp_path, 
         before = {file: file.read_bytes() for file in trial.rglob("*") if file.is_file()}
         assert main([*only, "optim.lr=1e-6"]) == 2
         assert "other settings (optim.lr was" in capsys.readouterr().err
+        assert main([word for word in only if word != "optim.eps=1e-6"]) == 2
+        assert "other settings (optim.eps was" in capsys.readouterr().err
         write_words(tmp_path / "words.txt", seed=1)
         assert main(only) == 2
         assert f"the data of {trial} has changed" in capsys.readouterr().err
@@ -94,6 +96,21 @@ def test_it_resumes_and_skips_only_what_trained_as_it_now_asks(sweep, tmp_path, 
     log = (trial / "log.txt").read_text()
     assert main(only) == 0
     assert (trial / "log.txt").read_text() == log
+
+
+def test_a_trial_that_release_0_1_began_goes_on_with_its_own_defaults(sweep, pytestconfig, tmp_path, capsys):
+    stored, trial = pytestconfig.rootpath / "tests/training/release_0_1", Path(sweep[-1], "trial")
+    expected = json.loads((stored / "expected.json").read_text())
+    shutil.copytree(stored / expected["folder"], trial)
+    (trial / "trial.json").write_text('{"version": 1, "label": "", "at_once": 1, "error": null}')
+    (tmp_path / "mine.yaml").write_text("grid: {}")
+    command = [*sweep, *expected["command"].split()]
+    assert main([*command, "optim=galore_projected"]) == 2
+    assert "other settings" in capsys.readouterr().err
+    for _ in ("resumes", "is finished"):
+        assert main(command) == 0
+        assert [row["loss"] for row in read_metrics(trial)] == pytest.approx(expected["losses"], rel=1e-4)
+    assert (trial / "log.txt").read_text().count("after step 3") == 1
 
 
 def test_a_diverged_trial_fails_and_is_no_result(sweep, capsys):
