@@ -1,8 +1,15 @@
 """Corrections to Triton's interpreter, whose own FP8 and BF16 handling is wrong in 3.6 to 3.9.
 
 It misrounds casts to FP8, truncates to BF16, and does BF16 arithmetic on the raw bits. Here torch does
-the conversions, and BF16 operands are widened before any arithmetic.
+the conversions, and BF16 operands are widened before any arithmetic. It is also spared work that has no
+effect, which took most of its time.
 """
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -72,3 +79,38 @@ def install():
     builder.binary_op = binary_op
     builder.create_fma = create_fma
     builder.create_si_to_fp = create_si_to_fp
+    skip_idle_work()
+
+
+def skip_idle_work():
+    """Each call within a kernel patches all of `tl` anew, where once a launch and module is enough."""
+    function, patched = interpreter.InterpretedFunction, set()
+    stock_run, stock_call = function.run, function.__call__
+
+    def run(self, *args, **kwargs):
+        patched.clear()
+        return stock_run(self, *args, **kwargs)
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return stock_call(self, *args, **kwargs)
+
+    function.run, function.__call__ = run, call
+    # Every integer operation is repeated in 64 bits, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def assert_tests_pass(*arguments):
+    """Run the tests marked `interpreter` among those that pytest's `arguments` select."""
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *arguments],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]

@@ -21,8 +21,9 @@ def problem(M, N, rank, device, dtype=torch.float32, right=None):
     right = M >= N if right is None else right
     basis = torch.linalg.qr(randn(N if right else M, rank, seed=1, device=device))[0].contiguous()
     first = randn(*((M, rank) if right else (rank, N)), seed=2)
-    tensors = normal(M, N, 0), basis.mT.contiguous() if right else basis, first, first**2, torch.zeros(M, N)
-    return [tensor.to(device, dtype, copy=True) for tensor in tensors]
+    tensors = normal(M, N, 0), basis.mT.contiguous() if right else basis, first, first**2
+    tensors = [tensor.to(device, dtype, copy=True) for tensor in tensors]
+    return [*tensors, torch.zeros_like(tensors[0])]
 
 
 def eager(tensors, dtype, right):
@@ -138,8 +139,8 @@ def test_mistakes_are_named(change, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rank", [32, 128, 512])  # varies fastest, so that `normal` draws each shape once
 @pytest.mark.parametrize("shape", [(4096, 4096), (4096, 11008), (11008, 4096)])
-@pytest.mark.parametrize("rank", [32, 128, 512])
 def test_accuracy_at_model_sizes(shape, rank):
     right, start = shape[0] >= shape[1], problem(*shape, rank, "cuda")
     weight = normal(*shape, 3).cuda()

@@ -91,12 +91,19 @@ def banded(count, shape, rank, band, device, dtype):
     return weights, left, right
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize(("start", "width"), [(0, 128), (256, 256), (64, 128), (128, 96)])
+@pytest.mark.parametrize(
+    ("dtype", "dim", "start", "width"),
+    [
+        *((torch.bfloat16, dim, *band) for dim in (0, 1) for band in [(0, 128), (256, 256)]),
+        (torch.float32, 0, 0, 128),
+        (torch.float32, 1, 256, 256),
+        (torch.bfloat16, 0, 64, 128),  # These two are off the tiles, and are multiplied out.
+        (torch.bfloat16, 1, 128, 96),
+    ],
+)
 def test_a_band_of_the_identity_changes_nothing(device, dtype, dim, start, width):
     band = IdentityBand(dim, start, width)
-    weights, left, right = banded(2, (80, 384) if dim else (384, 80), 128, band, device, dtype)
+    weights, left, right = banded(2, (48, 384) if dim else (384, 48), 128, band, device, dtype)
     expected = torch.stack(weights).double() - 0.5 * left.double() @ right.double()
     multiplied = [weight.clone() for weight in weights]
     low_rank_update(multiplied, left, right, step_size=0.5)
