@@ -36,6 +36,7 @@ def _smoke(config: Config) -> int:
 
     from galore_fp8.smoke import checks, run_check
     from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
+    from galore_fp8.tools.bench.timing import compare
     from galore_fp8.training.device import choose_device, device_name, usable_precision
 
     device = choose_device()
@@ -48,6 +49,10 @@ def _smoke(config: Config) -> int:
             rows.append(_row(check, verdict, device))
             if verdict.fault:
                 faults.append(f"error: the {check.kernel} kernel {verdict.fault}")
+    # Only now is the GPU free of the helpers. All the inputs would not fit at once, so they are made anew.
+    for check, row in zip(checks(fp8), rows[1:], strict=True):
+        if probe := run_check(check, model, fp8, device).probe:
+            row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
     print(format_table(rows, text_columns=3))
     for fault in faults:
         print(fault, file=sys.stderr)
@@ -56,15 +61,13 @@ def _smoke(config: Config) -> int:
 
 def _row(check: "Check", verdict: "Verdict", device: "torch.device") -> list[str]:
     from galore_fp8.kernels.dispatch import describe_paths
-    from galore_fp8.tools.bench.timing import compare
 
-    sizes = error = allowed = time = "-"
+    sizes = error = allowed = "-"
     if probe := verdict.probe:
         sizes = "×".join(map(str, probe.sizes))
         error, allowed = f"{verdict.error:.1e}", f"{probe.tolerance:.1e}"
-        time = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
     path = describe_paths(device)[check.family]
-    return [check.kernel, sizes, path, error, allowed, time, "FAULT" if verdict.fault else "ok"]
+    return [check.kernel, sizes, path, error, allowed, "-", "FAULT" if verdict.fault else "ok"]
 
 
 def _model_sizes(config: Config) -> "LlamaConfig":

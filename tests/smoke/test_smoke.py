@@ -100,6 +100,19 @@ def test_the_command_fails_on_a_fault_and_still_checks_the_rest(one_wrong_elemen
     assert "error: the gemm weight gradient kernel is off by" in err
 
 
+def test_kernels_are_timed_once_the_helpers_are_gone(monkeypatch):
+    running = []
+
+    def compare(contenders, **options):
+        running.append(len(multiprocessing.active_children()))
+        return {"": 1.0}
+
+    monkeypatch.setattr("galore_fp8.smoke.helpers.helpers_that_fit", lambda device: 1)
+    monkeypatch.setattr("galore_fp8.tools.bench.timing.compare", compare)
+    assert main(["smoke", "precision=bf16"]) == 0
+    assert running == [0] * len(checks(fp8=False))
+
+
 def test_helpers_run_their_checks_and_none_outlives_the_command():
     with compile_ahead(MODEL, False, CPU, 1):
         (helper,) = multiprocessing.active_children()
