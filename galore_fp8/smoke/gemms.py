@@ -6,19 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels import (
-    Quantized,
-    blockwise_gemm,
-    dequantize,
-    grouped_gemm,
-    masked_grouped_gemm,
-    matmul,
-    quantize,
-)
+from galore_fp8.kernels import blockwise_gemm, grouped_gemm, masked_grouped_gemm, matmul, quantize
 from galore_fp8.kernels.dispatch import Tier, force_tier
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups, widen
-from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Quantized, dequantize
 from galore_fp8.kernels.gemm.grouped import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.operands import fp32_product
@@ -36,32 +28,29 @@ def quantizer(s: Setting, wanted: Form, block: tuple[int, int], dtype: torch.dty
 def widened(s: Setting) -> Probe:
     """Two projections, as of gate and up. The second's stripe starts in the last block, and may wrap."""
     width, rank = round_up(s.width, BLOCK), round_up(s.rank, BLOCK)
-    x, projected, starts = (
-        _quantized(s.normal(s.tokens, width)),
-        s.normal(s.tokens, 2 * rank),
-        (0, width - BLOCK),
-    )
+    x, projected = _quantized(s.normal(s.tokens, width)), s.normal(s.tokens, 2 * rank)
+    starts = (0, width - BLOCK)
     call = functools.partial(widen, projected, x, s.integers(starts).unbind(), rank)
     stripes = [dequantize(x).roll(-start, 1)[:, :rank] for start in starts]
     expected = torch.cat([projected[:, :rank], stripes[0], projected[:, rank:], stripes[1]], 1)
     return Probe(expected.shape, call, [(dequantize(call()), expected.T)], E4M3_ERROR)
 
 
-def forward(s: Setting) -> Probe:
-    return _dense(s, s.inner, s.width)
+def dense(s: Setting, backward: bool = False) -> Probe:
+    N, K = (s.width, s.inner) if backward else (s.inner, s.width)
+    a, b = _quantized(s.normal(s.tokens, K)), _quantized(s.normal(N, K), SQUARE_BLOCK)
+    call = functools.partial(blockwise_gemm, a, b)
+    return Probe((s.tokens, N, K), call, [(call(), _product(a, b))], BF16_ERROR)
 
 
-def input_gradient(s: Setting) -> Probe:
-    return _dense(s, s.width, s.inner)
-
-
-def weight_gradient(s: Setting) -> Probe:
-    return _accumulated(s, s.inner, s.width, s.tokens)
-
-
-def split(s: Setting) -> Probe:
-    """So few tiles over so long a K that any card shares it out, as for a gradient of low rank."""
-    return _accumulated(s, BLOCK, BLOCK, 32 * BLOCK)
+def weight_gradient(s: Setting, split: bool = False) -> Probe:
+    """With `split`, so few tiles over so long a K that any card shares it out, as at a low rank."""
+    M, N, K = (BLOCK, BLOCK, 32 * BLOCK) if split else (s.inner, s.width, s.tokens)
+    a, b = _quantized(s.normal(M, K)), _quantized(s.normal(N, K))
+    total = s.normal(M, N, dtype=torch.float32) * K**0.5
+    expected = total + _product(a, b)
+    call = functools.partial(blockwise_gemm, a, b, out=total, accumulate=True)
+    return Probe((M, N, K), call, [(call(), expected)], FP8_SUM_ERROR)
 
 
 def grouped(s: Setting, contiguous: bool) -> Probe:
@@ -102,20 +91,6 @@ def mixed_matmul(s: Setting, dtype: torch.dtype) -> Probe:
     a, b = (s.normal(s.tokens, s.width) * 16).to(dtype), s.normal(s.width, s.inner)
     call = functools.partial(matmul, a, b)
     return Probe((s.tokens, s.inner, s.width), call, [(call(), fp32_product(a, b))], BF16_ERROR)
-
-
-def _dense(s: Setting, N: int, K: int) -> Probe:
-    a, b = _quantized(s.normal(s.tokens, K)), _quantized(s.normal(N, K), SQUARE_BLOCK)
-    call = functools.partial(blockwise_gemm, a, b)
-    return Probe((s.tokens, N, K), call, [(call(), _product(a, b))], BF16_ERROR)
-
-
-def _accumulated(s: Setting, M: int, N: int, K: int) -> Probe:
-    a, b = _quantized(s.normal(M, K)), _quantized(s.normal(N, K))
-    total = s.normal(M, N, dtype=torch.float32) * K**0.5
-    expected = total + _product(a, b)
-    call = functools.partial(blockwise_gemm, a, b, out=total, accumulate=True)
-    return Probe((M, N, K), call, [(call(), expected)], FP8_SUM_ERROR)
 
 
 def _quantized(x: Tensor, block: tuple[int, int] = ROW_BLOCK) -> Quantized:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.fp8.quantized import BLOCK, dequantize
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
@@ -64,18 +64,14 @@ def rope(s: Setting) -> Probe:
     grads = [s.normal(s.tokens, width) for width in widths]
     leaves = [_leaf(q), _leaf(k)]
     exact = [rotate(leaf, rotary) for leaf in leaves]
-    exact_grads = [
-        *torch.autograd.grad(exact, leaves, [grad.float() for grad in grads[:2]]),
-        grads[2].float(),
-    ]
-    padded = torch.cat([F.pad(grad, (0, -grad.shape[1] % BLOCK)) for grad in exact_grads], 1)
+    rotated_back = torch.autograd.grad(exact, leaves, [grad.float() for grad in grads[:2]])
+    padded = torch.cat([F.pad(grad, (0, -grad.shape[1] % BLOCK)) for grad in (*rotated_back, grads[2])], 1)
 
-    def call() -> object:
+    def call() -> Forms:
         rope_in_place(q, k, rotary)
         return rope_backward(grads, rotary, s.forms)
 
-    rope_in_place(q, k, rotary)
-    results = [(q, exact[0]), (k, exact[1]), *each_form(rope_backward(grads, rotary, s.forms), padded)]
+    results = [*each_form(call(), padded), (q, exact[0]), (k, exact[1])]
     if s.fp8:  # On Hopper, one form alone comes from another kernel.
         results += each_form(rope_backward(grads, rotary, Form.ROWS), padded)
     return Probe(qkv.shape, call, results, s.forms_error)

@@ -71,7 +71,7 @@ def quantize_into(x: Tensor, out: Forms, *, power_of_two: bool = False) -> None:
         return
     square = target.block == SQUARE_BLOCK
     tile = SQUARE_TILE if square or (out.rows and out.columns) else COLUMNS_TILE if out.columns else THIN_TILE
-    _launch(x, out, None, ceil_div(x.shape[-2], tile["ROWS"]), tile, square, power_of_two)
+    _launch(x, out, None, tile, square, power_of_two)
 
 
 def quantize_groups(x: Tensor, spans: Tensor, wanted: Form) -> Forms:
@@ -87,7 +87,7 @@ def quantize_groups(x: Tensor, spans: Tensor, wanted: Form) -> Forms:
     if x.numel() == 0:
         return out
     if out.takes_kernel(x.device):
-        _launch(x, out, spans, blocks, SQUARE_TILE, False, False)
+        _launch(x, out, spans, SQUARE_TILE, False, False)
         return out
     Forms(rows=out.rows).fill_reference(x)
     row = spans[:, :1] + torch.arange(BLOCK, device=x.device)
@@ -109,18 +109,12 @@ def _quantize(x: Tensor, square: bool, power_of_two: bool) -> tuple[Tensor, Tens
 
 
 def _launch(
-    x: Tensor,
-    out: Forms,
-    spans: Tensor | None,
-    row_blocks: int,
-    tile: dict[str, int],
-    square: bool,
-    power_of_two: bool,
+    x: Tensor, out: Forms, spans: Tensor | None, tile: dict[str, int], square: bool, power_of_two: bool
 ) -> None:
     stack = x if x.dim() == 2 else x.flatten(0, -3)
     batches, height, width = (1, *stack.shape)[-3:]
     _, rows, columns = out.sinks()
-    options = dict(tile)
+    row_blocks, options = ceil_div(height, tile["ROWS"]) if spans is None else len(spans), dict(tile)
     launch(
         quantize_kernel, x.device, batches * row_blocks * ceil_div(width, BLOCK),
         stack, rows, columns, spans, height, width, row_blocks, *(0, *stack.stride())[-3:],

@@ -179,17 +179,9 @@ def _launch(problem: Problem, tiling: Tiling) -> Launch | None:
 
 @triton.jit(do_not_specialize=["M", "splits"])
 def fp8_gemm_sum_shares(
-    partials,
-    out,
-    M,
-    N,
-    splits,
-    share_stride,
-    partial_stride,
-    row_stride,
-    column_stride,
+    partials, out, M, N, splits, share_stride, partial_stride, row_stride, column_stride,
     ACCUMULATE: tl.constexpr,
-):
+):  # fmt: skip
     row = (tl.program_id(0) * 8 + tl.arange(0, 8)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * 128 + tl.arange(0, 128)).to(tl.int64)[None, :]
     inside = (row < M) & (column < N)

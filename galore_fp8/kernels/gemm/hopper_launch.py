@@ -75,16 +75,8 @@ def launch_hopper(problem: Problem, tiling: Tiling) -> Launch | None:
         has_edges=M % tiling.rows > 0 if problem.layout == "depth" else problem.layout != "dense",
     )  # fmt: skip
     tensors = (_data_map(a, 64), _data_map(b, BLOCK), a_scale, b_scale, out_map, out)
-    rest = (
-        problem.bounds,
-        problem.owners,
-        a_scale_stride,
-        b_scale_stride,
-        out.stride(1),
-        out_rows,
-        *sizes,
-        plan,
-    )
+    strides = (a_scale_stride, b_scale_stride, out.stride(1), out_rows)
+    rest = (problem.bounds, problem.owners, *strides, *sizes, plan)
     again = launch(fp8_gemm_hopper, out.device, programs, *tensors, *rest, num_warps=4, maxnreg=168)
     sources = (a.data, b.data, a.scale, b.scale, out, out)
     as_given = all(x is y or getattr(x, "base", None) is y for x, y in zip(tensors, sources, strict=True))

@@ -69,18 +69,8 @@ def rope_backward(grads: Sequence[Tensor], rotary: Rotary, wanted: Form) -> Form
     length, half = rotary.cos.shape
     # How many columns stay adjacent in a head's other half and in the tables.
     run = tl.constexpr(math.gcd(half, 16))
-    inputs = (
-        grad_q,
-        grad_k,
-        grad_v,
-        *rotary,
-        height,
-        grad_q.shape[1],
-        grad_k.shape[1],
-        length,
-        tl.constexpr(half),
-        run,
-    )
+    sizes = (height, grad_q.shape[1], grad_k.shape[1], length)
+    inputs = (grad_q, grad_k, grad_v, *rotary, *sizes, tl.constexpr(half), run)
     if out.takes_hopper_kernel(grad_q):
         from galore_fp8.kernels.fp8.hopper import write_both_forms  # Gluon has no stand-in to import
 

@@ -251,11 +251,8 @@ def loop_arguments(a: AlignedOperand, b: AlignedOperand, tiles: Tiles) -> tuple[
     if not tiles.tma:
         return a.data, b.data, b.low
     low = None if b.low is None else _descriptor(b.low, b, tiles.columns, tiles.depth)
-    return (
-        _descriptor(a.data, a, tiles.rows, tiles.depth),
-        _descriptor(b.data, b, tiles.columns, tiles.depth),
-        low,
-    )
+    left = _descriptor(a.data, a, tiles.rows, tiles.depth)
+    return left, _descriptor(b.data, b, tiles.columns, tiles.depth), low
 
 
 def launch_product(

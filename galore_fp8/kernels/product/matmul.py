@@ -176,14 +176,5 @@ def matmul(
         raise ValueError(f"alpha={alpha} is not an int32, so it needs a floating out_dtype")
     if source is not None:
         source = _checked_source(source, (a.shape[0], b.shape[1]), out_dtype, a.device)
-    return _matmul(
-        a.detach(),
-        b.detach(),
-        source,
-        out_dtype,
-        acc_dtype,
-        precision,
-        bool(fast_accum),
-        split_k,
-        float(alpha),
-    )
+    options = (out_dtype, acc_dtype, precision, bool(fast_accum), split_k, float(alpha))
+    return _matmul(a.detach(), b.detach(), source, *options)

@@ -178,11 +178,6 @@ def residual_terms(
     projected = 1 if side == "right" else 0
     norms = _norms(residuals, 1 - projected)
     inner = inverse_norms(norms if join_norms is None else join_norms(norms))
-    outer = inverse_norms(_norms(residuals, projected, inner)).mul_(
-        boost * math.sqrt(grads[0].shape[projected])
-    )
-    return (
-        ScaledMatrices(residuals, outer, inner)
-        if side == "right"
-        else ScaledMatrices(residuals, inner, outer)
-    )
+    outer = inverse_norms(_norms(residuals, projected, inner))
+    outer *= boost * math.sqrt(grads[0].shape[projected])
+    return ScaledMatrices(residuals, *((outer, inner) if side == "right" else (inner, outer)))

@@ -1,1 +1,1 @@
-"""bench"""
+"""The benchmarks of `galore-fp8 bench`, one a module."""

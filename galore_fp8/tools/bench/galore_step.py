@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.update.galore_step import galore_adam_step
-from galore_fp8.tools.bench.rivals import OURS, Row, normal
+from galore_fp8.tools.bench.rivals import OURS, Row, check, normal, timed_row
 from galore_fp8.tools.bench.timing import compare
 
 Step = Callable[..., None]
@@ -63,8 +63,7 @@ def _measure(M: int, N: int, rank: int, mode: str, peers: dict[str, Step], devic
     with _torch_tf32(allow_tf32):
         steps = {name: functools.partial(step, *tensors) for name, step in {**ours, **peers}.items()}
         seconds = compare(steps, device=device, optional=["compiled"], rounds=7)
-    table = f"{M}×{N}, {mode}"
-    return {"case": f"rank {rank}", "seconds": seconds, "ours": OURS, "peer": "eager", "table": table}
+    return timed_row(f"rank {rank}", seconds, "eager", table=f"{M}×{N}, {mode}")
 
 
 def _problem(M: int, N: int, rank: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -85,9 +84,7 @@ def _check(steps: dict[str, Step], tensors: list[Tensor], tolerance: float) -> N
 
     expected = update(eager_step, torch.float64)
     for name, step in steps.items():
-        error = (update(step, tensors[0].dtype) - expected).norm() / expected.norm()
-        if not error < tolerance:
-            raise RuntimeError(f"the update of {name} is off by {error:.2g} of its norm")
+        check(name, functools.partial(update, step, tensors[0].dtype), expected, tolerance)
 
 
 @contextlib.contextmanager

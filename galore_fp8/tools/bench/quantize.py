@@ -5,7 +5,7 @@ import torch
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantize import forms_of
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
-from galore_fp8.tools.bench.rivals import OURS, Row, normal
+from galore_fp8.tools.bench.rivals import OURS, Row, normal, timed_row
 from galore_fp8.tools.bench.timing import compare
 
 SHAPES = [(8192, 4096), (16384, 5632), (8192, 22016)]
@@ -36,10 +36,5 @@ def _measure(height: int, width: int, kind: str, device: torch.device) -> Row:
     # The driver's copy and a kernel's are not equally fast in a graph, and the faster one is the ceiling.
     copies = {"copy": lambda: target.copy_(source), "negate": lambda: torch.neg(source, out=target)}
     seconds = compare({OURS: lambda: forms_of(x, wanted, block), **copies}, device=device)
-    return {
-        "case": f"{height}×{width}, {kind}",
-        "seconds": {OURS: seconds[OURS], "copy": min(seconds[name] for name in copies)},
-        "ours": OURS,
-        "peer": "copy",
-        "bytes": moved,
-    }
+    seconds = {OURS: seconds[OURS], "copy": min(seconds[name] for name in copies)}
+    return timed_row(f"{height}×{width}, {kind}", seconds, "copy", bytes=moved)

@@ -4,14 +4,14 @@ These are wall times, launches included: a refresh runs outside any CUDA graph, 
 """
 
 import statistics
-import time
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from galore_fp8.optim.bases import BasisRequest, find_bases
-from galore_fp8.tools.bench.rivals import OURS, Row
+from galore_fp8.tools.bench.rivals import OURS, Row, timed_row
+from galore_fp8.tools.bench.timing import now
 
 # Rows, columns, rank, dtype, and how many such matrices the optimizer refreshes together.
 CASES = [
@@ -38,18 +38,11 @@ def _measure(rows: int, columns: int, rank: int, dtype: torch.dtype, count: int,
     find_bases(ours)
     # This loads the solver, at a fraction of the cost.
     find_bases(replace(exact, grads=[grad[:256, :128]]))
-    trials = [_timed(ours) for _ in range(5)]
+    samples = [_timed(ours) for _ in range(5)]
     exact_seconds, exact_energy = _timed(exact)
-    return {
-        "case": f"{rows}×{columns}, rank {rank}, {str(dtype).removeprefix('torch.')}, {count} at once",
-        "seconds": {
-            OURS: statistics.median(seconds for seconds, _ in trials) / count,
-            "svd": exact_seconds,
-        },
-        "ours": OURS,
-        "peer": "svd",
-        "energy_kept": trials[0][1] / exact_energy,
-    }
+    case = f"{rows}×{columns}, rank {rank}, {str(dtype).removeprefix('torch.')}, {count} at once"
+    seconds = {OURS: statistics.median(seconds for seconds, _ in samples) / count, "svd": exact_seconds}
+    return timed_row(case, seconds, "svd", energy_kept=samples[0][1] / exact_energy)
 
 
 def _gradient(rows: int, columns: int, device: torch.device) -> Tensor:
@@ -65,10 +58,7 @@ def _gradient(rows: int, columns: int, device: torch.device) -> Tensor:
 def _timed(request: BasisRequest) -> tuple[float, float]:
     """The wall time of one request, and the energy that its first gradient keeps."""
     grad = request.grads[0]
-    synchronize = torch.get_device_module(grad.device).synchronize
-    synchronize(grad.device)
-    start = time.perf_counter()
+    start = now(grad.device)
     bases = find_bases(request)
-    synchronize(grad.device)
-    seconds = time.perf_counter() - start
+    seconds = now(grad.device) - start
     return seconds, bases.select(0).map(Tensor.double).project(grad.double()).square().sum().item()

@@ -1,4 +1,4 @@
-"""What the FP8 kernel benchmarks share: their inputs, their peers, and a check that each result is right."""
+"""What the benchmarks share: their rows, inputs and peers, and a check that each result is right."""
 
 import functools
 import warnings
@@ -21,6 +21,10 @@ OURS = "ours"
 LARGEST_ERROR = 0.06
 
 
+def timed_row(case: str, seconds: Mapping[str, float], peer: str | None = None, **details: Any) -> Row:
+    return {"case": case, "seconds": seconds, "ours": OURS, "peer": peer, **details}
+
+
 def measure(
     case: str,
     contenders: Mapping[str, Callable[[], Tensor]],
@@ -37,18 +41,16 @@ def measure(
     right = {
         name: call
         for name, call in contenders.items()
-        if first_call(name, functools.partial(_check, name, call, expected), optional=name != OURS)
+        if first_call(name, functools.partial(check, name, call, expected.float()), optional=name != OURS)
     }
     seconds = compare(right, device=expected.device)
     others = [name for name in peers if name in seconds] or [name for name in seconds if name != OURS]
-    peer = min(others, key=seconds.__getitem__, default=None)
-    return {"case": case, "seconds": seconds, "ours": OURS, "peer": peer, **details}
+    return timed_row(case, seconds, min(others, key=seconds.__getitem__, default=None), **details)
 
 
-def _check(name: str, call: Callable[[], Tensor], expected: Tensor) -> None:
-    expected = expected.float()
+def check(name: str, call: Callable[[], Tensor], expected: Tensor, limit: float = LARGEST_ERROR) -> None:
     error = (call().reshape(expected.shape) - expected).norm() / expected.norm()
-    if not error < LARGEST_ERROR:
+    if not error < limit:
         raise RuntimeError(f"the result of {name} is off by {error:.2g} of its norm")
 
 

@@ -59,6 +59,12 @@ def first_call(name: str, call: Contender, *, optional: bool) -> bool:
     return True
 
 
+def now(device: torch.device) -> float:
+    """The host's clock, once `device` has done all that it was given."""
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()
+
+
 def _host_seconds(call: Contender) -> float:
     start = time.perf_counter()
     call()

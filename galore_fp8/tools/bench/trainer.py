@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor
 from galore_fp8.nn import convert_to_fp8
 from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
 from galore_fp8.tools.bench.galore_peer import import_galore_torch
+from galore_fp8.tools.bench.timing import now
 
 GAP = 200  # each side's refresh is spread over this many steps
 _ACCUMULATION = 2
@@ -107,10 +107,10 @@ def _train(
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.start = _now(device)
+            self.start = now(device)
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            times.append(_now(device) - self.start)
+            times.append(now(device) - self.start)
 
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -143,15 +143,10 @@ def _timed_svds(device: torch.device) -> Iterator[list[float]]:
     def basis(projector: Any, grad: Tensor, rank: int, type: str) -> Tensor:
         if grad.shape not in first:
             exact(projector, grad[:256, :256], 8, type)  # loads the solver
-            start = _now(device)
-            first[grad.shape] = exact(projector, grad, rank, type), _now(device) - start
+            start = now(device)
+            first[grad.shape] = exact(projector, grad, rank, type), now(device) - start
         seconds.append(first[grad.shape][1])
         return first[grad.shape][0].clone()
 
     with mock.patch.object(adamw.GaLoreProjector, "get_orthogonal_matrix", basis):
         yield seconds
-
-
-def _now(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize(device)
-    return time.perf_counter()
