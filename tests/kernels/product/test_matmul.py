@@ -41,7 +41,7 @@ def assert_within_one_rounding(result, a, b, alpha=1, source=0):
 
 @pytest.mark.parametrize(("a_dtype", "b_dtype"), [*itertools.product(ALONE_GIVES, repeat=2)], ids=str)
 def test_every_pair_of_types(device, a_dtype, b_dtype):
-    a, b = pair(107, 83, 233, device, a_dtype, b_dtype)
+    a, b = pair(43, 83, 73, device, a_dtype, b_dtype)
     result = matmul(a, b)
     assert result.dtype == max(ALONE_GIVES[a_dtype], ALONE_GIVES[b_dtype], key=RESULT_ORDER.index)
     assert_within_one_rounding(result, a, b)
@@ -126,9 +126,11 @@ def test_fp8_fast_accumulation(device):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("layout", ["transposed", "unaligned"])
-def test_persistent_tma_tiles(layout):
-    a, b = (LAYOUTS[layout](x) for x in pair(200, 40, 190, "cpu"))
-    out = torch.full((200, 190), torch.nan)
+def test_persistent_tma_tiles(layout, monkeypatch):
+    """Twenty tiles, in a whole group of rows and a short one, for seven programs."""
+    monkeypatch.setattr("galore_fp8.kernels.product.kernel.multiprocessors", lambda device: 7)
+    a, b = (LAYOUTS[layout](x) for x in pair(152, 40, 30, "cpu"))
+    out = torch.full((152, 30), torch.nan)
     launch_product(operand(a), operand(b.mT), [out], Tiles(16, 16, 32, 4, 3, 2, tma=True, resident=1))
     assert_within_one_rounding(out, a, b)
 
