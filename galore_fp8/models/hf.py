@@ -126,7 +126,7 @@ def _from_transformers(values: dict[str, Any]) -> LlamaConfig:
     rope = values["rope_parameters"]
     if rope["rope_type"] not in ("default", "llama3"):
         raise ValueError(f"RoPE scaling of type {rope['rope_type']!r} is not supported, only llama3")
-    fields = {field.name: values.get(field.name) for field in dataclasses.fields(LlamaConfig)}
+    fields: Any = {field.name: values.get(field.name) for field in dataclasses.fields(LlamaConfig)}
     scaling = None if rope["rope_type"] == "default" else {key: rope[key] for key in ROPE_SCALING_KEYS}
     return LlamaConfig(**fields | {"rope_theta": float(rope["rope_theta"]), "rope_scaling": scaling})
 

@@ -187,7 +187,7 @@ def summarize(root: Path, target: str | None = None, presets: Presets = dict) ->
 def _result(runs: list[RunFolder], metric: str) -> Result:
     curves = [_curve(run, metric) for run in runs]
     steps = sorted(set.intersection(*map(set, curves)))
-    tokens, seconds, losses = np.moveaxis([[curve[step] for step in steps] for curve in curves], 2, 0)
+    tokens, seconds, losses = np.array([[curve[step] for curve in curves] for step in steps]).T
     peaks = [peak for run in runs for row in run.metrics if (peak := row.get("peak_memory_gib"))]
     settings = {key: value for key, value in runs[0].settings.items() if key != "seed"}
     seeds = np.array([run.settings["seed"] for run in runs])
