@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from galore_fp8.data.cache import Cache, fingerprint
 from galore_fp8.data.loader import Loader, MappedLoader, map_array, pack
-from galore_fp8.data.pieces import Holdout, Marked, Piece, plan_holdout, take_chars
+from galore_fp8.data.pieces import Marked, Piece, plan_holdout, take_chars
 from galore_fp8.data.read import ReadOptions
-from galore_fp8.data.sources import Paths, Source, StrPath, open_held_out, open_sources
-from galore_fp8.data.stream import Stream, StreamLoader, WindowReader
+from galore_fp8.data.sources import SAMPLE, Paths, Source, StrPath, open_held_out, open_sources
+from galore_fp8.data.stream import Stream, StreamLoader, WindowReader, opening
 from galore_fp8.data.tokens import BpeTokenizer, Tokenizer, cache_key, choose_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -91,9 +91,6 @@ def load_corpus(
     tokenizer: StrPath = "bytes",
     validation_path: Paths | None = None,
     validation_fraction: float | None = None,
-    name: str | None = None,
-    revision: str | None = None,
-    streaming: bool = False,
     cache_dir: StrPath | None = None,
     **reading: Any,
 ) -> Corpus:
@@ -102,7 +99,7 @@ def load_corpus(
     `path` is a file, a folder, a glob, a list of those, a Hub dataset (with its `name` and `revision`),
     "random:VOCAB", or None for Moby-Dick. `tokenizer` is "bytes", "bpe:SIZE", a Hub name or a folder. The
     validation text is `validation_path`, else the dataset's own split, else `validation_fraction` of the
-    text; 0 means none. `reading` takes the fields of `ReadOptions`, such as `text_column` and `encoding`.
+    text; 0 means none. `reading` takes the fields of `ReadOptions`, such as `text_column` and `streaming`.
     """
     if seq_len < 1:
         raise ValueError(f"seq_len must be positive, got {seq_len}")
@@ -112,24 +109,18 @@ def load_corpus(
         return _random_corpus(str(path), seq_len)
 
     options = ReadOptions(**reading)
-    train, validation = open_sources(
-        path, validation_path, options, name=name, revision=revision, streaming=streaming
-    )
+    sources = open_sources(SAMPLE if path is None else path, validation_path, options)
     if validation_fraction == 0 and validation_path is None:
-        validation = None
+        del sources[1:]
+    train, validation = sources[0], sources[1] if sources[1:] else None
     fraction = None if validation or validation_fraction is None else float(validation_fraction)
     choice = choose_tokenizer(os.fspath(tokenizer), options.markers)
+    plan = functools.partial(_plan_stream if options.streaming else _plan_tokens, train, validation, fraction)
+    folder, ready, identity = _tokenized(Cache(cache_dir), sources, choice, fraction, plan)
 
-    def plan(folder: Path) -> Plan:
-        if streaming:
-            return _plan_stream(train, validation, fraction, folder)
-        return _plan_tokens(train, validation, fraction)
-
-    sources = [train, validation] if validation else [train]
-    folder, ready, identity = _tokenized(Cache(cache_dir), sources, choice, fraction, streaming, plan)
     sequences = held_out = pack(np.empty(0, ready.dtype), seq_len)
     stream = None
-    if streaming:
+    if options.streaming:
         reserved = frozenset(map_array(folder / "reserved.bin", "<u8").tolist())
         stream = Stream(seq_len, functools.partial(WindowReader, train, ready, reserved, seq_len))
     else:
@@ -141,43 +132,29 @@ def load_corpus(
 
 
 def load_held_out(
-    path: Paths,
-    *,
-    seq_len: int,
-    tokenizer: StrPath,
-    name: str | None = None,
-    revision: str | None = None,
-    streaming: bool = False,
-    cache_dir: StrPath | None = None,
-    **reading: Any,
+    path: Paths, *, seq_len: int, tokenizer: StrPath, cache_dir: StrPath | None = None, **reading: Any
 ) -> Corpus:
     """Text to evaluate on: the validation or test split of `path`, else all of it; a stream's start."""
-    options = ReadOptions(**reading)
-    source = open_held_out(path, options, name=name, revision=revision, streaming=streaming)
+    source = open_held_out(path, options := ReadOptions(**reading))
     choice = choose_tokenizer(os.fspath(tokenizer), options.markers)
     if isinstance(choice, int):
         raise ValueError(f"evaluation needs the model's own tokenizer, not a new {tokenizer}")
 
     def plan(_: Path) -> Plan:
-        pieces = take_chars(source, _STREAM_HELD_OUT_CHARS) if streaming else _progress(source, "Tokenizing")
-        return ((piece, True) for piece in pieces), ()
+        pieces = take_chars(source, _STREAM_HELD_OUT_CHARS) if options.streaming else source
+        return ((piece, True) for piece in _progress(pieces, "Tokenizing")), ()
 
-    folder, ready, identity = _tokenized(Cache(cache_dir), [source], choice, "held out", streaming, plan)
+    folder, ready, identity = _tokenized(Cache(cache_dir), [source], choice, "held out", plan)
     sequences = _packed(folder / "validation.bin", ready, seq_len, source.label)
     return Corpus(ready.vocab_size, ready.eos_token_id, identity, sequences[:0], sequences, ready)
 
 
 def _tokenized(
-    cache: Cache,
-    sources: Sequence[Source],
-    choice: Tokenizer | int,
-    held_out: float | str | None,
-    streaming: bool,
-    plan: Callable[[Path], Plan],
+    cache: Cache, sources: list[Source], choice: Tokenizer | int, split: Any, plan: Callable[[Path], Plan]
 ) -> tuple[Path, Tokenizer, dict[str, str]]:
     """The cache's folder for these sources and settings, its tokenizer, and the corpus's identity."""
     label, options = sources[0].label, sources[0].options
-    keys = [source.key(cache, streaming) for source in sources]
+    keys, streaming = [source.key(cache) for source in sources], options.streaming
 
     def build(folder: Path) -> dict[str, Any]:
         (marked, sample), ready = plan(folder), choice
@@ -185,34 +162,31 @@ def _tokenized(
             ready = BpeTokenizer.train((piece.text for piece in sample), ready, options.markers)
             ready.save(folder)
         content = ready.write(folder, marked)
-        if not streaming and [source.key(cache, streaming) for source in sources] != keys:
+        if not streaming and [source.key(cache) for source in sources] != keys:
             raise ValueError(f"{label} changed while it was being read")
-        return {"content": content, "dtype": ready.dtype, "skipped": sum(each.skipped for each in sources)}
+        skipped = sum(sum(source.skipped.values()) for source in sources)
+        return {"content": content, "dtype": ready.dtype, "skipped": skipped}
 
-    key, reading = [keys, cache_key(choice), held_out, streaming], [options.encoding, options.columns]
+    key, reading = [keys, cache_key(choice), split, streaming], [options.encoding, options.columns]
     # Format 2 holds what its readers guessed, so it serves only the settings of the runs that began on it.
     earlier = None if options.markers or any(reading) else cache.find("tokens", key, version=2)
     folder, built = earlier or cache.entry("tokens", [*key, *reading, options.markers], build)
-    if earlier:
-        logger.warning(
-            "%s: its tokens in %s are of format 2, which counted no skipped records", label, folder
-        )
-    else:
-        level, where = logging.WARNING if built["skipped"] else logging.INFO, " at its start" * streaming
-        logger.log(level, "%s: skipped %d null or blank records%s", label, built["skipped"], where)
+    skipped, where = built.get("skipped", "an uncounted number of"), " at its start" if streaming else ""
+    log = logger.warning if skipped else logger.info
+    log("%s: skipped %s null or blank records%s", label, skipped, where)
 
     data = content = built["content"]
     if streaming:  # A broken line far into a stream gets mended, and the run must then go on.
         seen = [keys, reading, options.markers]
-        data = fingerprint(cache.remember("openings", seen, lambda: [s.opening() for s in sources]), content)
+        data = fingerprint(cache.remember("openings", seen, lambda: list(map(opening, sources))), content)
         if not options.markers:  # Runs begun on format 2 know their files by their first sizes too.
             data = cache.remember("streams", [data, label], lambda: fingerprint(keys, content))
     ready = BpeTokenizer.load(folder, options.markers) if isinstance(choice, int) else choice
     return folder, ready, {"data": data, "tokenizer": ready.identity}
 
 
-def _plan_tokens(train: Source, validation: Source | None, fraction: float | None) -> Plan:
-    holdout = _survey(train, _progress(train, "Reading"), 0 if validation else fraction)
+def _plan_tokens(train: Source, validation: Source | None, fraction: float | None, _: Path) -> Plan:
+    holdout = plan_holdout(_progress(train, "Reading"), 0 if validation else fraction, train.label)
     reserved = {piece.digest() for piece in validation or ()}
 
     def marked(task: str) -> Marked:
@@ -230,7 +204,7 @@ def _plan_stream(train: Source, validation: Source | None, fraction: float | Non
         held_out = take_chars(validation, _STREAM_HELD_OUT_CHARS)
     else:
         head = take_chars(_progress(train, "Reading"), _STREAM_HEAD_CHARS)
-        holdout = _survey(train, head, _STREAM_FRACTION if fraction is None else fraction)
+        holdout = plan_holdout(head, _STREAM_FRACTION if fraction is None else fraction, train.label)
         if holdout.tail:
             raise ValueError(
                 f"{train.label} is too small to hold part of it out as a stream; unset streaming"
@@ -243,13 +217,6 @@ def _plan_stream(train: Source, validation: Source | None, fraction: float | Non
         yield from take_chars(_without(_progress(train, "Reading"), reserved), _BPE_CHARS // 4)
 
     return ((piece, True) for piece in held_out), sample()
-
-
-def _survey(source: Source, pieces: Iterable[Piece], fraction: float | None) -> Holdout:
-    holdout = plan_holdout(pieces, fraction)
-    if not holdout.chars:
-        raise ValueError(f"{source.label} holds no text")
-    return holdout
 
 
 def _without(pieces: Iterable[Piece], reserved: set[int]) -> Iterable[Piece]:

@@ -97,13 +97,14 @@ class Holdout:
                 yield Piece(text[kept:], ends_document), True
 
 
-def plan_holdout(pieces: Iterable[Piece], fraction: float | None) -> Holdout:
+def plan_holdout(pieces: Iterable[Piece], fraction: float | None, label: str) -> Holdout:
     """Read the corpus once, and hold out at least `fraction` of its characters."""
     sizes = [0] * _BUCKETS
     for piece in pieces:
         sizes[piece.digest() % _BUCKETS] += len(piece.text)
     below = np.cumsum(sizes)
-    chars = int(below[-1])
+    if not (chars := int(below[-1])):
+        raise ValueError(f"{label} holds no text")
     # 2%, but more of a small corpus, which needs it to fill a sequence, and less of a huge one.
     default = min(max(chars // 50, min(chars // 10, 1 << 16)), 1 << 26)
     wanted = default if fraction is None else int(np.ceil(fraction * chars))

@@ -11,6 +11,7 @@ import itertools
 import json
 import logging
 import lzma
+import math
 import re
 import shutil
 import tempfile
@@ -41,13 +42,16 @@ _NUMBER = re.compile(r"[\W\d_]*|[\d.]+e[-+]?\d+|true|false|null|nan|n/?a", re.IG
 _PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[^\x00-\x7f]")  # two words, or a script that may lack spaces
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between records
 _ONE_COLUMN = "\x1f"  # a separator that text lacks: with one column, commas may well be unquoted
-_TITLE_ROWS = 20
+_TOP_LINES = 50  # in which a header is looked for
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """The arguments of `load_corpus` that say what a file holds."""
+    """How a path is read: the `data` keys of the same names."""
 
+    name: str | None = None
+    revision: str | None = None
+    streaming: bool = False
     text_column: str | None = None
     sample_by: str = "document"
     encoding: str | None = None
@@ -81,21 +85,15 @@ def format_by_name(path: Path) -> str | None:
 
 def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
     """A file's documents, the null and blank ones too."""
-    try:
-        kind = format_by_name(path) or _format_by_content(path)
-        if kind != "text":
-            records = {"json": _json_records, "csv": _csv_records, "arrow": _arrow_records}[kind]
-            place = f"{path}, {'row' if kind == 'arrow' else 'line'}"
-            yield from documents_of(records(path, options), options.text_column, place)
-        elif options.sample_by == "document":
-            yield _lines(path, options, in_parts=True)
-        elif options.sample_by == "line":
-            yield from ([line] for line in _lines(path, options) if not line.isspace())
-        else:
-            runs = itertools.groupby(_lines(path, options), key=str.isspace)
-            yield from (lines for blank, lines in runs if not blank)
-    except RecursionError:
-        raise ValueError(f"{path}: its values are nested too deeply") from None
+    kind = format_by_name(path) or _format_by_content(path)
+    if kind != "text":
+        records = {"json": _json_records, "csv": _csv_records, "arrow": _arrow_records}[kind](path, options)
+        return documents_of(records, options.text_column, f"{path}, {'row' if kind == 'arrow' else 'line'}")
+    if options.sample_by == "document":
+        return iter([_lines(path, options, in_parts=True)])
+    if options.sample_by == "line":
+        return ([line] for line in _lines(path, options) if not line.isspace())
+    return (lines for blank, lines in itertools.groupby(_lines(path, options), str.isspace) if not blank)
 
 
 def documents_of(records: Iterable[Record], wanted: str | None, place: str) -> Iterator[Document]:
@@ -128,19 +126,15 @@ def _text_column(rows: list[dict[str, Any]], wanted: str | None, where: str) -> 
     if not matches and wanted is None:
         values = {name: [row[name] for row in rows if row.get(name)] for name in names}
         nested = {name for name in names if any(isinstance(value, list | dict) for value in values[name])}
-        if other := nested & _CHATS_AND_IDS:
-            raise ValueError(
-                f"{where}: {min(other)!r} is not plain text, and there is no column called 'text' among "
-                f"{names}; add one, or set data.text_column"
-            )
-        nested_chars = sum(_chars(values[name]) for name in nested)
+        # Beside a chat, token ids or longer lists of text, a lone column of strings only describes them.
+        nested_chars = math.inf if nested & _CHATS_AND_IDS else sum(_chars(values[name]) for name in nested)
         strings = [name for name in names if 2 * sum(map(_is_words, values[name])) > len(values[name])]
         if len(strings) == 1 and _chars(texts := values[strings[0]]) > nested_chars:
             matches = strings if len(names) == 1 or any(_PROSE.search(str(text)) for text in texts) else []
     if len(matches) != 1:
         raise ValueError(
             f"{where}: found no single column called {wanted or 'text'!r} among {names}; "
-            "set data.text_column to the one that holds the text"
+            "set data.text_column to one of plain text, or add one"
         )
     return matches[0]
 
@@ -156,9 +150,9 @@ def _is_words(value: Any) -> bool:
     return isinstance(value, str) and not _NUMBER.fullmatch(value.strip())
 
 
-def _chars(value: Any) -> int:
-    if isinstance(value, list | dict):
-        return sum(map(_chars, value.values() if isinstance(value, dict) else value))
+def _chars(value: Any, depth: int = 8) -> int:
+    if isinstance(value, list | dict) and depth:
+        return sum(_chars(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 0
 
 
@@ -248,19 +242,15 @@ def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:
     if len(head) != 1 or not isinstance(head[0][1], dict):
         return records
     ((line, table),) = head  # One object is one record, or wraps them.
-    lists = [name for name, value in table.items() if value and isinstance(value, list)]
-    if named := _called(table, options.text_column):
-        inner = table[named[0]]
-        if isinstance(inner, dict) and all(map(str.isdigit, inner)):  # pandas' default
-            inner = list(inner.values())
-    elif len(lists) == 1:
-        inner = table[lists[0]]
-        # Under another name, a list of strings is one record's tags or authors.
-        is_corpus = len(table) == 1 or lists[0].casefold() in ("data", "documents", "texts")
-        if not isinstance(inner[0], dict | str if is_corpus and not options.text_column else dict):
+    named = _called(table, options.text_column)
+    keys = named or [name for name, value in table.items() if value and isinstance(value, list)]
+    inner = table[keys[0]] if len(keys) == 1 else None
+    if isinstance(inner, dict) and all(map(str.isdigit, inner)):  # pandas' default
+        inner = list(inner.values())
+    elif inner and not named and not isinstance(inner[0], dict):
+        is_corpus = len(table) == 1 or keys[0].casefold() in ("data", "documents", "texts")
+        if options.text_column or not is_corpus:  # It is one record's tags or authors.
             return records
-    else:
-        return records
     return zip(itertools.repeat(line), inner) if isinstance(inner, list) else records
 
 
@@ -281,17 +271,15 @@ def _json_values(path: Path, options: ReadOptions) -> Iterator[Record]:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
                 text, stop, at = text[at:], error.pos - at, 0
                 _check_size(len(text), path, line)
-                more: list[str] = []
-                added = 0  # Doubling the text keeps the parsing of a huge record linear.
-                while cut_short and added <= len(text) and (part := next(parts, "")):
-                    more.append(part)
-                    added += len(part)
-                if not more:
+                more = io.StringIO()  # Doubling the text keeps the parsing of a huge record linear.
+                while cut_short and more.tell() <= len(text) and more.write(next(parts, "")):
+                    pass
+                if not more.tell():
                     cause = error.msg.removesuffix(" at").removesuffix(" starting")
                     below = text.rstrip().count("\n", 0, stop)
                     cause += f" on line {line + below}" if below else ""
                     raise ValueError(f"{path}, line {line}: invalid JSON: {cause}") from None
-                text += "".join(more)
+                text += more.getvalue()
                 continue
             except RecursionError:
                 raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
@@ -304,7 +292,7 @@ def _json_values(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 def _csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    top, lines = _peek(_lines(path, options), 10 * _TITLE_ROWS)
+    top, lines = _peek(_lines(path, options), _TOP_LINES)
     if not any(map(str.strip, top)):
         return
     start, separator, header = _csv_header(path, top, options)
@@ -343,18 +331,13 @@ def _csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
 def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, str, list[str]]:
     """How many lines stand above the table, its separator, and its columns' names."""
     hint = re.fullmatch(r"sep=(.)\n", top[0])  # Excel's
-    start, wanted = int(bool(hint)), options.text_column
-    tables = {
-        separator: list(
-            itertools.islice(_rows(path, top[start:], start + 1, delimiter=separator), _TITLE_ROWS)
-        )
-        for separator in (hint[1] if hint else "\t,;|")
-    }
+    start, separators = (1, hint[1]) if hint else (0, "\t,;|")
+    tables = {key: list(_rows(path, top[start:], start + 1, delimiter=key)) for key in separators}
     if names := [str(name) for name in options.columns or ()]:
-        fits = {key: sum(len(cells) == len(names) for _, cells in rows) for key, rows in tables.items()}
-        return start, max(fits, key=fits.__getitem__), names
+        widths = {key: [len(cells) for _, cells in rows] for key, rows in tables.items()}
+        return start, max(widths, key=lambda key: (widths[key].count(len(names)), sum(widths[key]))), names
 
-    found = []
+    wanted, found = options.text_column, []
     for separator, rows in tables.items():
         # A comment is no row of the table, and nor is a title that a blank line sets off.
         solid = [row for row in rows if row[1][0][:1] != "#" and "".join(top[row[0] :][:1]).strip(",;|\t\n ")]
@@ -369,9 +352,8 @@ def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, 
             elif over_numbers and not wanted and not rivals and all(len(c.split()) <= 3 for c in filled):
                 found.append((1, line, -len(cells), separator, cells))
     if not found:
-        line, cells = max(
-            (rows[0] for rows in tables.values() if rows), key=lambda row: len(row[1]), default=(1, [])
-        )
+        firsts = [rows[0] for rows in tables.values() if rows]
+        line, cells = max(firsts, key=lambda row: len(row[1]), default=(1, []))
         raise ValueError(
             f"{path}, line {line}: found no header with a column called {wanted or 'text'!r}. If "
             f"{[cell[:40] for cell in cells]} is the header, set data.text_column to one of its names; "
@@ -428,10 +410,10 @@ def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = ipc.open_stream(whole)
-            tables = (
-                b.select(_called(b.schema.names, options.text_column) or b.schema.names) for b in batches
-            )
-            parts = (table.slice(row, 256) for table in tables for row in range(0, len(table), 256))
-            yield from enumerate((record for part in parts for record in part.to_pylist()), 1)
+            rows = itertools.count(1)
+            for batch in batches:
+                batch = batch.select(_called(batch.schema.names, options.text_column) or batch.schema.names)
+                for first in range(0, len(batch), 256):
+                    yield from ((next(rows), record) for record in batch.slice(first, 256).to_pylist())
         except ArrowException as error:
             raise ValueError(f"{path}: not a whole Parquet or Arrow file: {error}") from error

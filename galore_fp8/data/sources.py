@@ -1,6 +1,6 @@
 """What a `path` names: local files or a Hub dataset, by split, as shards that can be read one by one."""
 
-import abc
+import dataclasses
 import glob
 import hashlib
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 
 from galore_fp8.data.cache import Cache, fingerprint
 from galore_fp8.data.pieces import Piece, cut, take_chars
-from galore_fp8.data.read import Document, ReadOptions, documents_of, format_by_name, read_file
+from galore_fp8.data.read import ReadOptions, documents_of, format_by_name, read_file
 
 logger = logging.getLogger(__name__)
 
@@ -32,106 +32,77 @@ _SPLIT_WORDS = {
 }
 
 
-class Source(abc.ABC):
-    def __init__(self, label: str, shards: int, options: ReadOptions) -> None:
-        self.label, self.shards, self.options = label, shards, options
-        self._skipped: dict[int, int] = {}
+@dataclasses.dataclass(eq=False)
+class Source:
+    """Local files, or one split of a `datasets` dataset, downloaded or streamed."""
+
+    label: str
+    options: ReadOptions
+    files: Sequence[Path] = ()
+    dataset: Any = None
+    skipped: dict[int, int] = dataclasses.field(default_factory=dict)  # null or blank records, by shard
 
     @property
-    def skipped(self) -> int:
-        """The null and blank records in each shard, as far as it was last read."""
-        return sum(self._skipped.values())
-
-    def read(self, shard: int) -> Iterator[Piece]:
-        self._skipped[shard] = 0
-        for document in self._documents(shard):
-            piece = None
-            for piece in cut(document, self.options.markers):
-                yield piece
-            self._skipped[shard] += piece is None
+    def shards(self) -> int:
+        return len(self.files) or getattr(self.dataset, "num_shards", 1)
 
     def __iter__(self) -> Iterator[Piece]:
         for shard in range(self.shards):
             yield from self.read(shard)
 
-    @abc.abstractmethod
-    def _documents(self, shard: int) -> Iterator[Document]: ...
+    def read(self, shard: int) -> Iterator[Piece]:
+        if self.files:
+            documents = read_file(self.files[shard], self.options)
+        else:
+            place = f"{self.label}, shard {shard}, row"
+            documents = documents_of(enumerate(self._rows(shard), 1), self.options.text_column, place)
+        self.skipped[shard] = 0
+        for document in documents:
+            piece = None
+            for piece in cut(document, self.options.markers):
+                yield piece
+            self.skipped[shard] += piece is None
 
-    @abc.abstractmethod
-    def key(self, cache: Cache, streaming: bool) -> str:
+    def key(self, cache: Cache) -> str:
         """Changes with the content, not with its place. A stream is too large to hash, and is sampled."""
-
-    def opening(self) -> str:
-        """A fingerprint of how the text starts, which an edit further on leaves as it is."""
-        return fingerprint(take_chars(self, _GLANCE), self.shards, self.options.text_column)
-
-
-class FileSource(Source):
-    def __init__(self, label: str, files: list[Path], options: ReadOptions) -> None:
-        super().__init__(label, len(files), options)
-        self.files = files
-
-    def _documents(self, shard: int) -> Iterator[Document]:
-        return read_file(self.files[shard], self.options)
-
-    def key(self, cache: Cache, streaming: bool) -> str:
-        digest = _glance if streaming else cache.file_digest
+        options = self.options
+        if not self.files:
+            content = take_chars(self, _GLANCE) if options.streaming else self.dataset._fingerprint
+            return fingerprint(content, self.shards, options.text_column)
+        digest = _glance if options.streaming else cache.file_digest
         try:
             files = [(format_by_name(file), digest(file)) for file in self.files]
         except OSError as error:
             raise ValueError(f"cannot read {error.filename}: {error.strerror}") from error
-        return fingerprint(files, self.options.text_column or "", self.options.sample_by)
+        return fingerprint(files, options.text_column or "", options.sample_by)
 
-    def opening(self) -> str:
-        return fingerprint([fingerprint(take_chars(self.read(n), _GLANCE)) for n in range(self.shards)])
-
-
-class HubSource(Source):
-    """One split of a `datasets` dataset, downloaded or streamed."""
-
-    def __init__(self, label: str, dataset: Any, options: ReadOptions) -> None:
-        super().__init__(label, getattr(dataset, "num_shards", 1), options)
-        self.dataset = dataset
-
-    def _documents(self, shard: int) -> Iterator[Document]:
-        place = f"{self.label}, shard {shard}"
-        return documents_of(enumerate(self._rows(shard, place), 1), self.options.text_column, f"{place}, row")
-
-    def _rows(self, shard: int, place: str) -> Iterator[dict[str, Any]]:
+    def _rows(self, shard: int) -> Iterator[dict[str, Any]]:
         dataset = self.dataset.shard(self.shards, shard) if self.shards > 1 else self.dataset
         try:
             for batch in dataset.iter(256):
                 yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
         except Exception as error:  # It raises its own, Arrow's, the Hub client's and the HTTP library's.
-            raise ValueError(f"{place}: {' '.join(str(error).split())}") from error
-
-    def key(self, cache: Cache, streaming: bool) -> str:
-        if streaming:
-            return self.opening()
-        return fingerprint(self.dataset._fingerprint, self.shards, self.options.text_column)
+            raise ValueError(f"{self.label}, shard {shard}: {' '.join(str(error).split())}") from error
 
 
-def open_sources(
-    path: Paths | None, validation_path: Paths | None, options: ReadOptions, **hub: Any
-) -> tuple[Source, Source | None]:
-    """The training data, and the validation data if it is given or the dataset has some."""
-    datasets = _open_each(SAMPLE if path is None else path, options, hub)
+def open_sources(path: Paths, validation_path: Paths | None, options: ReadOptions) -> list[Source]:
+    """The training data, and then the validation data if it is given or the dataset has some."""
+    datasets = _open_each(path, options)
     train = _joined([_choose(splits, "train") for splits in datasets])
     if validation_path is None:
         own = [splits["validation"] for splits in datasets if "validation" in splits and len(splits) > 1]
-        return train, _joined(own) if own else None
+        return [train, _joined(own)] if own else [train]
 
-    validation = open_held_out(validation_path, options, streaming=hub["streaming"])
-    if isinstance(train, FileSource) and isinstance(validation, FileSource):
-        held_out = {file.resolve() for file in validation.files}
-        train = FileSource(train.label, [f for f in train.files if f.resolve() not in held_out], options)
-        if not train.shards:
-            raise ValueError(f"validation_path covers all of {train.label}, which leaves nothing to train on")
-    return train, validation
+    validation = open_held_out(validation_path, dataclasses.replace(options, name=None, revision=None))
+    held_out = {file.resolve() for file in validation.files}
+    kept = [file for file in train.files if file.resolve() not in held_out]
+    if train.files and not kept:
+        raise ValueError(f"validation_path covers all of {train.label}, which leaves nothing to train on")
+    return [dataclasses.replace(train, files=kept), validation]
 
 
-def open_held_out(path: Paths, options: ReadOptions, **hub: Any) -> Source:
-    return _joined([_choose(splits, "validation", "test") for splits in _open_each(path, options, hub)])
+def open_held_out(path: Paths, options: ReadOptions) -> Source:
+    return _joined([_choose(splits, "validation", "test") for splits in _open_each(path, options)])
 
 
 def _choose(splits: dict[str, Source], *names: str) -> Source:
@@ -147,29 +118,23 @@ def _choose(splits: dict[str, Source], *names: str) -> Source:
 
 
 def _joined(sources: list[Source]) -> Source:
-    if len(sources) == 1:
-        return sources[0]
-    files = []
-    for source in sources:
-        if not isinstance(source, FileSource):
-            raise ValueError(
-                f"a list of paths takes files, folders and globs, not the dataset {source.label}"
-            )
-        files += source.files
-    return FileSource(", ".join(source.label for source in sources), files, sources[0].options)
+    if len(sources) > 1 and (remote := [source.label for source in sources if not source.files]):
+        raise ValueError(f"a list of paths takes files, folders and globs, not the dataset {remote[0]}")
+    files = [file for source in sources for file in source.files]
+    return dataclasses.replace(sources[0], label=", ".join(source.label for source in sources), files=files)
 
 
-def _open_each(path: Paths, options: ReadOptions, hub: dict[str, Any]) -> list[dict[str, Source]]:
+def _open_each(path: Paths, options: ReadOptions) -> list[dict[str, Source]]:
     paths = [path] if isinstance(path, str | os.PathLike) else path
-    return [_open_splits(os.fspath(each), options, hub) for each in paths or [""]]
+    return [_open_splits(os.fspath(each), options) for each in paths or [""]]
 
 
-def _open_splits(path: str, options: ReadOptions, hub: dict[str, Any]) -> dict[str, Source]:
+def _open_splits(path: str, options: ReadOptions) -> dict[str, Source]:
     if not path.strip():
         raise ValueError("the data path is empty")
     local = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if local.is_dir() and hub.get("name"):  # a clone of a Hub repository: its card defines the names
-        return _load_dataset(str(local), options, hub)
+    if local.is_dir() and options.name:  # a clone of a Hub repository: its card defines the names
+        return _load_dataset(str(local), options)
     if local.is_dir():
         splits = _folder_splits(local)
     elif local.is_file():
@@ -181,17 +146,18 @@ def _open_splits(path: str, options: ReadOptions, hub: dict[str, Any]) -> dict[s
         files = [file for file in matches if file.is_file() and not _NOT_DATA.fullmatch(file.name)]
         splits = {"train": files} if files else {}
     elif _HUB_NAME.fullmatch(path) and not format_by_name(local) and not Path(local.parts[0]).is_dir():
-        return _load_dataset(path, options, hub)
+        return _load_dataset(path, options)
     else:
         raise ValueError(f"no such file or folder: {path}")
     if not splits:
         raise ValueError(f"found no text, JSON, CSV, Parquet or Arrow files in {path}")
-    return {split: FileSource(path, files, options) for split, files in splits.items()}
+    return {split: Source(path, options, files) for split, files in splits.items()}
 
 
-def _load_dataset(path: str, options: ReadOptions, hub: dict[str, Any]) -> dict[str, Source]:
+def _load_dataset(path: str, options: ReadOptions) -> dict[str, Source]:
     import datasets
 
+    hub = {"name": options.name, "revision": options.revision, "streaming": options.streaming}
     try:
         splits = datasets.load_dataset(path, **hub)
     except Exception as error:  # it raises its own, the Hub client's and the HTTP library's
@@ -199,7 +165,7 @@ def _load_dataset(path: str, options: ReadOptions, hub: dict[str, Any]) -> dict[
         raise ValueError(f"{path} is neither a local file nor a dataset that loads: {cause}") from error
     meanings = [_split_named(str(name)) for name in splits]  # "train_sft" is "train", if no other could be.
     return {
-        meaning if meaning and meanings.count(meaning) == 1 else str(name): HubSource(path, dataset, options)
+        meaning if meaning and meanings.count(meaning) == 1 else str(name): Source(path, options, (), dataset)
         for meaning, (name, dataset) in zip(meanings, splits.items(), strict=True)
     }
 

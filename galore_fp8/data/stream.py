@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from galore_fp8.data.cache import fingerprint
 from galore_fp8.data.loader import Loader, pack, permute
 from galore_fp8.data.pieces import Piece, take_chars
 from galore_fp8.data.sources import Source
@@ -40,6 +41,12 @@ class Window(NamedTuple):
 class Stream(NamedTuple):
     seq_len: int
     open: Callable[[int], Callable[[Bookmark], Window]]  # from a seed to what gives the window at a bookmark
+
+
+def opening(source: Source) -> str:
+    """A fingerprint of the first window's text and of each file's start. An edit further on leaves it be."""
+    starts = (take_chars(source.read(file), WINDOW_CHARS >> 7) for file in range(len(source.files)))
+    return fingerprint(take_chars(source, WINDOW_CHARS), source.shards, *map(fingerprint, starts))
 
 
 class StreamLoader(Loader):
@@ -90,7 +97,7 @@ class StreamLoader(Loader):
 
 
 class WindowReader:
-    """`reserved` holds the digests of the held-out pieces."""
+    """Reads a source's windows, less the held-out pieces, whose digests are `reserved`."""
 
     def __init__(
         self, source: Source, tokenizer: Tokenizer, reserved: frozenset[int], seq_len: int, seed: int
@@ -107,7 +114,7 @@ class WindowReader:
     def __call__(self, start: Bookmark) -> Window:
         """The window at `start`. The next is read meanwhile, and keeps any error until it is asked for."""
         window = (self.ahead.pop(start, None) or self.thread.submit(self._read, start)).result()
-        if (skipped := self.source.skipped) > 2 * self.logged:
+        if (skipped := sum(self.source.skipped.values())) > 2 * self.logged:
             logger.warning("%s: skipped %d null or blank records so far", self.source.label, skipped)
             self.logged = skipped
         self.ahead = {window.end: self.thread.submit(self._read, window.end)}

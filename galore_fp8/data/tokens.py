@@ -4,7 +4,6 @@ With `markers`, text that spells a special token gives that token's id. Without,
 """
 
 import abc
-import functools
 import hashlib
 import importlib.util
 import itertools
@@ -31,6 +30,7 @@ class Tokenizer(abc.ABC):
     separator: list[int]  # follows every document
     identity: str  # stays the same across library versions
     markers: bool
+    backend: Any  # the Rust tokenizer
 
     @property
     def dtype(self) -> str:
@@ -70,8 +70,8 @@ class Tokenizer(abc.ABC):
             flush()
         return content.hexdigest()[:32]
 
-    @abc.abstractmethod
-    def _encode(self, texts: list[str]) -> Iterable[Any]: ...
+    def _encode(self, texts: list[str]) -> Iterable[Any]:
+        return (each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False))
 
     @abc.abstractmethod
     def for_transformers(self) -> Any: ...
@@ -106,9 +106,6 @@ class BpeTokenizer(Tokenizer):
     @classmethod
     def load(cls, folder: Path, markers: bool) -> "BpeTokenizer":
         return cls(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), markers)
-
-    def _encode(self, texts: list[str]) -> Iterable[Any]:
-        return _encode_in_parallel(self.backend, texts)
 
     def for_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
@@ -157,22 +154,17 @@ class PretrainedTokenizer(Tokenizer):
             # transformers builds one such from tokenizer_config.json alone, and it drops all text.
             raise ValueError(f"tokenizer {name!r} has only special tokens; is its tokenizer.json missing?")
         self.vocab_size = max(vocab.values()) + 1
+        self.backend = None
+        if hasattr(loaded, "backend_tokenizer"):  # A copy, which neither truncates nor pads.
+            self.backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            self.backend.encode_special_tokens = not markers
         self.identity = fingerprint(vocab, self.separator, list(self._encode([_PROBE])))
-
-    @functools.cached_property
-    def backend(self) -> tokenizers.Tokenizer | None:
-        """A copy of the Rust tokenizer, if there is one, that neither truncates nor pads."""
-        if not hasattr(self.loaded, "backend_tokenizer"):
-            return None
-        backend = tokenizers.Tokenizer.from_str(self.loaded.backend_tokenizer.to_str())
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = not self.markers
-        return backend
 
     def _encode(self, texts: list[str]) -> Iterable[Any]:
         if self.backend is not None:
-            return _encode_in_parallel(self.backend, texts)
+            return super()._encode(texts)
         options = {"add_special_tokens": False, "split_special_tokens": not self.markers, "verbose": False}
         return (self.loaded.encode(text, **options) for text in texts)
 
@@ -223,7 +215,3 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     return backend
-
-
-def _encode_in_parallel(backend: tokenizers.Tokenizer, texts: list[str]) -> Iterable[list[int]]:
-    return (encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False))

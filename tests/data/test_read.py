@@ -200,6 +200,8 @@ def test_a_table_with_no_header_is_read_once_its_columns_are_named(tmp_path, sep
         with pytest.raises(ValueError, match=r"a\.csv, line 1: found no header.*data\.columns"):
             read(path, text_column=wanted)
     assert read(path, columns=["label", "title", "text"]) == ["Some text", "More text"]
+    with pytest.raises(ValueError, match="line 1: 3 fields under a header of 2"):
+        read(path, columns=["text", "label"])
     assert read(path, columns=["1", "2", "3"], text_column="2") == ["Title", "Other"]
 
 
@@ -263,8 +265,11 @@ FAULTS = {
     "stray_alone.tsv": ('text\n"One\ntwo\nthree"\n', "line 2: a quote opens here"),
     "short.csv": ("id,text\n1,one\ntwo\n", "line 3: 1 fields under a header of 2"),
     "unclosed.jsonl": ('{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: invalid JSON"),
-    "chat.jsonl": ('{"id": "c1", "messages": [{"content": "hi"}]}\n' * 2, "'messages' is not plain text"),
-    "ids.parquet": (arrow_ids(), "'input_ids' is not plain text"),
+    "chat.jsonl": (
+        '{"id": "c1", "messages": [{"content": "hi"}]}\n' * 2,
+        r"\['id', 'messages'\].*plain text",
+    ),
+    "ids.parquet": (arrow_ids(), r"\['source', 'input_ids'\].*plain text"),
     "speech.csv": ('text\n"Ahoy," he said\n', "line 2: .*end of line expected after"),
     "numbers.parquet": (arrow(parquet.ParquetWriter, "blob", pa.binary()), r"\['id', 'blob'\]"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": b}\n', "line 3: invalid JSON"),

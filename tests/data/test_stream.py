@@ -20,10 +20,9 @@ BROKEN = [*LINES[:400], '{"text": "cut sho\n', *LINES[400:]]
 
 
 def shrink(patch):
-    """The head, the opening and a window each take a small part of `LINES`."""
+    """The head and a window each take a small part of `LINES`."""
     patch.setattr(stream, "WINDOW_CHARS", 3000)
     patch.setattr(corpus_module, "_STREAM_HEAD_CHARS", 6000)
-    patch.setattr(sources, "_GLANCE", 1000)
 
 
 @pytest.fixture
@@ -61,9 +60,10 @@ def test_a_broken_line_stops_only_the_step_that_needs_it_and_can_be_deleted(writ
     assert all(torch.equal(batch, clean.batch(step)) for step, batch in enumerate(done))
 
 
-def test_another_data_set_is_still_told_apart(write):
+@pytest.mark.parametrize("fraction", [None, 0])
+def test_another_data_set_is_still_told_apart(write, fraction):
     def identity(*paths):
-        return load_corpus(paths, seq_len=32, streaming=True).identity["data"]
+        return load_corpus(paths, seq_len=32, streaming=True, validation_fraction=fraction).identity["data"]
 
     first, second = write(LINES), write(LINES[::-1], "b.jsonl.gz")
     found = [identity(first, second), identity(first), identity(second)]
