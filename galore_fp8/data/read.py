@@ -26,7 +26,7 @@ Record = tuple[int, Any]  # its line or row, and a dict of columns, a string or 
 Document = Iterable[str]  # its text in parts, since a text file may be of any size
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
-PART_CHARS = 1 << 20
+PART_CHARS = 1 << 15
 MAX_RECORD_CHARS = 1 << 28  # a record is parsed whole, which takes a few times its size in memory
 
 _COMPRESSED = (".gz", ".gzip", ".xz", ".bz2", ".zst", ".zstd")
@@ -207,22 +207,25 @@ def _format_by_content(path: Path) -> str:
 
 
 def _lines(path: Path, options: ReadOptions, in_parts: bool = False) -> Iterator[str]:
-    """Lines that end in LF, whatever they ended in. `in_parts` cuts up a long one instead of refusing it."""
+    """Lines that end in LF, whatever they ended in; with `in_parts`, that text in parts of one size."""
     with _open(path) as file:
         encoding = options.encoding or json.detect_encoding(file.peek(4))
         text = io.TextIOWrapper(file, encoding)
-        number, limit = 1, PART_CHARS if in_parts else MAX_RECORD_CHARS + 1
+        read, limit = (text.read, PART_CHARS) if in_parts else (text.readline, MAX_RECORD_CHARS + 1)
         advice = "set data.encoding to the file's own, such as cp1252, or save it as UTF-8"
+        number = 1
         try:
-            line = text.readline(limit).removeprefix("\ufeff")
+            line = read(limit).removeprefix("\ufeff")
             if line.count("\0") > len(line) // 50 + 1:
                 raise ValueError(f"{path}, line 1: this is not {encoding} text; unpack it, or {advice}")
             while line:
                 _check_size(len(line), path, number)
                 yield line
-                number += line[-1] == "\n"
-                line = text.readline(limit)
+                number += 1
+                line = read(limit)
         except UnicodeDecodeError as error:
+            if in_parts:  # Reading by lines finds which one it is.
+                collections.deque(_lines(path, options), maxlen=0)
             number += error.object.count(b"\n", 0, error.start)
             byte = error.object[error.start]
             raise ValueError(f"{path}, line {number}: byte {byte:#04x} is not {encoding}; {advice}") from None

@@ -3,13 +3,12 @@ import tracemalloc
 
 import pytest
 
-from galore_fp8.data import load_corpus, read, tokens
+from galore_fp8.data import load_corpus, tokens
 from tests.data.documents import prose
 
 
 @pytest.mark.parametrize("name", ["one line.txt", "lines.jsonl", "one line.json", "rows.tsv"])
 def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(read, "PART_CHARS", 1 << 16)
     monkeypatch.setattr(tokens, "_BATCH_CHARS", 1 << 16)
     (filler,), peaks = prose(1, words=800), []
     for count in (300, 3000):

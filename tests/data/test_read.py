@@ -281,6 +281,7 @@ FAULTS = {
     "quote.csv": ('id,text\n1,fine\n2,"never closed\n3,x\n', "line 3: a quoted field is malformed"),
     "headless.csv": ("1,a sentence of more than three words\n2,and a second one like it\n", "no header"),
     "mixed.txt": ("é is UTF-8\né too\n".encode() + b"but \xe9 is not\n", "line 3: byte 0xe9"),
+    "far.txt": ("é\n".encode() * 50_000 + b"\xe9\n", "line 50001: byte 0xe9"),
     "cyrillic.txt": ("ok\nжизнь".encode("cp1251"), "line 2: .*save it as UTF-8"),
     "unmarked.txt": ("жизнь и судьба".encode("utf-16-le"), "not utf-8 text.*data.encoding"),
     "cut.parquet": (FORMS["table.parquet"][:-20], "not a whole Parquet"),

@@ -9,7 +9,9 @@ import torch
 from galore_fp8.data import corpus as corpus_module
 from galore_fp8.data import load_corpus, sources, stream
 from galore_fp8.data.tokens import Tokenizer
+from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.corpus import load_data, load_on_all
+from galore_fp8.training.loop import train
 from galore_fp8.training.parallel import join_world
 from tests.data.documents import prose
 from tests.support.ranks import run_ranks
@@ -106,3 +108,14 @@ def test_ranks_share_one_reading_of_a_stream_and_its_error(write, tmp_path):
     for _, held_out, identity, state in seen:
         assert torch.equal(held_out, corpus.validation())
         assert (identity, state) == (corpus.identity, loader.state_dict())
+
+
+def test_a_run_saves_at_a_broken_line_and_goes_on_once_it_is_deleted(write, tmp_path):
+    settings = [f"data.path={write(BROKEN)}", "data.streaming=true", "train.seq_len=64"]
+    settings += ["train.micro_batch_size=32", "train.steps=12"]
+    with pytest.raises(ValueError, match=r"a\.jsonl\.gz, line 401"):
+        train(small_config(tmp_path, *settings))
+    assert 0 < find_checkpoint(tmp_path / "run").step < 12
+    write(LINES)
+    resumed, clean = (train(small_config(folder, *settings)) for folder in (tmp_path, tmp_path / "clean"))
+    assert (resumed["step"], resumed["loss"], resumed["val_loss"]) == (12, clean["loss"], clean["val_loss"])
