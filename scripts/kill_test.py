@@ -32,7 +32,7 @@ SETTINGS = {
     "model.hidden_size": 64, "model.intermediate_size": 128, "model.dtype": "bf16", "optim.moments": "8bit",
     "optim.update_proj_gap": 5, "optim.cohorts": 2, "train.steps": 24, "train.seq_len": 32,
     "train.micro_batch_size": 2, "train.log_every": 1, "train.eval_sequences": 4, "train.preflight": False,
-    "checkpoint.every": 2, "deterministic": True, "logger": "none", "optim": "galore_projected",
+    "checkpoint.every": 2, "deterministic": True, "logger": "none",
 }  # fmt: skip
 PATIENCE_SECONDS = 600
 

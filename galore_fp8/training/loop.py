@@ -34,6 +34,7 @@ def train(config: Config) -> Row | None:
     asked, world = choose_rates(config), start_world(config)
     folder, config = world.from_main(lambda: find_run(asked, world.size))
     configure_torch(config)
+    config.train.sequences(world.size)  # Refuse a batch that the ranks cannot share before reading any data.
     with contextlib.ExitStack() as stack:
         stack.enter_context(explain_out_of_memory(config))
         world.from_main(lambda: stack.enter_context(claim(folder)))

@@ -45,6 +45,8 @@ assert "torch" not in sys.modules
     [
         (["trian"], "did you mean train?"),
         (["train", "optim.rnak=4"], "did you mean optim.rank?"),
+        (["train", "model.hidden_size=1000000"], "less than or equal to 65536"),
+        (["estimate", "model.num_hidden_layers=100000000"], "less than or equal to 1024"),
         (["train", "train.seq_len=-4"], "train.seq_len"),
         (["train", "data.path=./absent.txt"], "absent.txt"),
         (["train", "model.vocab_size=100"], "model.vocab_size is 100"),
@@ -55,7 +57,8 @@ assert "torch" not in sys.modules
 def test_a_mistake_prints_one_line(arguments, message, capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("GALORE_FP8_CACHE", str(tmp_path / "cache"))
     assert main(arguments) != 0
-    (line,) = capsys.readouterr().err.splitlines()
+    *before, line = capsys.readouterr().err.splitlines()
+    assert len(before) == ("vocab_size" in message), before  # That mistake shows once the data is read.
     assert line.startswith("error: ") and message in line
 
 

@@ -10,7 +10,6 @@ SMALL = [
     "model.num_attention_heads=2",
     "precision=fp32",
     "logger=none",
-    "optim=galore_projected",
     "optim.rank=4",
     "optim.update_proj_gap=4",
     "optim.cohorts=2",

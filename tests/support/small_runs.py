@@ -1,16 +1,18 @@
 """Runs of a very small Llama, for the tests of ranks and checkpoints. They work inside `Ranks` too."""
 
+import functools
 import shutil
 import sys
 
 import torch
 
+from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.kernels.update.moments import Moments
 from galore_fp8.optim.shards import shard_of
 from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import find_checkpoint
-from galore_fp8.training.config import Config
+from galore_fp8.training.config import Config, nest
 from galore_fp8.training.loop import train
 
 SMALL = {
@@ -38,12 +40,14 @@ SMALL = {
 DDP, FSDP = {"parallel.strategy": "ddp"}, {"parallel.strategy": "fsdp"}
 
 
+@functools.cache
+def defaults():
+    """Those of `make train`, whose optimizer is a preset."""
+    return load_config().flat()
+
+
 def small_config(settings):
-    nested = {}
-    for key, value in (SMALL | settings).items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
-    return Config.from_dict(nested)
+    return Config.from_dict(nest(defaults() | SMALL | settings))
 
 
 def small_run(settings):
@@ -52,7 +56,7 @@ def small_run(settings):
 
 def overrides(folder, settings):
     pairs = SMALL | {"run_dir": folder} | settings
-    return ["optim=galore_projected", *(f"{key}={value}" for key, value in pairs.items())]
+    return [f"{key}={value}" for key, value in pairs.items()]
 
 
 def command(folder, settings):

@@ -128,7 +128,7 @@ def test_a_deleted_preset_starts_no_new_run(upgrade):
 
 
 def test_a_run_of_today_is_found_after_an_upgrade_but_not_after_an_edit_of_ones_own_file(upgrade):
-    overrides = [*(given for given in SMALL if not given.startswith("optim=")), "data.path=words.txt"]
+    overrides = [*SMALL, "data.path=words.txt"]
     assert main(["train", *write_experiment(overrides)]) == 0
     (folder,) = set(Path("runs").iterdir()) - {FOLDER}
     (folder / "result.json").unlink()

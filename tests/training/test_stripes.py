@@ -16,7 +16,7 @@ STRIPED = {
     "precision": "fp8", "model.hidden_size": 384, "model.intermediate_size": 512,
     "model.num_hidden_layers": 1, "model.num_attention_heads": 6, "model.num_key_value_heads": 6,
     "optim.rank": 128, "optim.residual": True, "optim.residual_share": 0.666, "optim.rule": "orthogonal",
-    "train.batch_size": 4,
+    "optim.lr": 0.01, "train.batch_size": 4,
 }  # fmt: skip
 on_each_device = pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 

@@ -16,9 +16,12 @@ from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import Checkpoints, find_checkpoint
 from galore_fp8.training.checkpoint.saved import join, read_manifest, write_manifest
 from galore_fp8.training.checkpoint.store import _DTYPES, Staging
+from galore_fp8.training.command import _PRESETS_0_1
+from galore_fp8.training.config import flatten
 from galore_fp8.training.parallel import World
 from galore_fp8.training.step import Stepper
 from tests.support.small_runs import (
+    SMALL,
     assert_identical,
     decoded_state,
     local_state,
@@ -197,7 +200,8 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
     """Two FSDP ranks wrote it, with 8-bit moments and the losses that followed. Never write it anew."""
     shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
-    run = cpu_run(expected["settings"])
+    release = json.loads(_PRESETS_0_1.read_text())
+    run = cpu_run(flatten({"optim": release["defaults"]["optim"]}) | SMALL | expected["settings"])
     store = Checkpoints(tmp_path, run.parallel)
     store.restore(store.latest())
     state = decoded_state(run)

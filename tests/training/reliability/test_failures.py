@@ -8,7 +8,8 @@ import time
 import pytest
 import torch
 
-from galore_fp8.training.build import Run
+from galore_fp8.training import loop
+from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.folder import read_metrics
 from galore_fp8.training.parallel import join_world
@@ -137,14 +138,13 @@ def test_a_non_finite_step_on_one_rank_changes_nothing_on_any():
 
 
 def command_that_goes_bad(folder, settings):
-    loss = Run.loss
-
-    def poisoned_loss(run, *batch):
+    def build_poisoned(*arguments):
+        run = build(*arguments)
         if run.world.rank == 1:
             poison(run.model.model.layers[1])
-        return loss(run, *batch)
+        return run
 
-    Run.loss = poisoned_loss
+    loop.build = build_poisoned
     command(folder, settings)
 
 

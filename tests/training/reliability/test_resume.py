@@ -26,13 +26,15 @@ STOCHASTIC = {
     "precision": "bf16", "model.dtype": "bf16", "optim.moments": "8bit", "optim.carry_moments": True,
     "optim.schedule": "cosine", "guard.spike_factor": 2.0,
 }  # fmt: skip
+ADAM = {"optim.rule": "adam"}
+SHALLOW = {"model.num_hidden_layers": 1}
 EXACT = {
     (0, "fp8"): STOCHASTIC | {"precision": "fp8"},
-    (0, "orthogonal"): STOCHASTIC | {"optim.rule": "orthogonal"},
+    (0, "adam"): STOCHASTIC | ADAM,
     (0, "stripes"): {"optim.rule": "orthogonal", "optim.residual": True, "model.tie_word_embeddings": True},
-    (0, "residual"): STOCHASTIC | {"optim.gradient": "full", "optim.residual": True},
+    (0, "residual"): STOCHASTIC | ADAM | {"optim.gradient": "full", "optim.residual": True},
     (2, "ddp"): STOCHASTIC | DDP,
-    (2, "fsdp"): STOCHASTIC | FSDP,
+    (2, "fsdp"): STOCHASTIC | FSDP | ADAM,
     (2, "fsdp adamw"): STOCHASTIC | FSDP | {"optim.method": "adamw"},
 }
 
@@ -40,7 +42,7 @@ EXACT = {
 def train_and_resume(home, size):
     """The second run starts from the first's checkpoint of step 4, and refreshes at once."""
     for name, settings in ((name, settings) for (ranks, name), settings in EXACT.items() if ranks == size):
-        settings = settings | {"train.steps": 8, "checkpoint.every": 4, "train.micro_batch_size": 4}
+        settings = SHALLOW | settings | {"train.steps": 8, "checkpoint.every": 4, "train.micro_batch_size": 4}
         whole, resumed = home / name / "whole", home / name / "resumed"
         train(small_config(settings | {"run_dir": str(whole)}))
         if not size or torch.distributed.get_rank() == 0:
@@ -69,7 +71,7 @@ def test_resuming_is_bit_exact(exact, name):
 
 # Each loads what the one before it saved, and takes two more steps.
 JOURNEY = [(2, FSDP), (2, DDP), (4, FSDP), (2, FSDP), (0, FSDP), (0, DDP), (0, FSDP)]
-STORAGES = ("fp32", "8bit")
+STORAGES = {"fp32": {"optim.moments": "fp32"}, "8bit": ADAM | {"optim.moments": "8bit"}}
 
 
 def travel(home, legs):
@@ -77,7 +79,7 @@ def travel(home, legs):
     for leg in legs:
         results.append({})
         for storage in STORAGES:
-            run = small_run(JOURNEY[leg][1] | {"optim.moments": storage})
+            run = small_run(SHALLOW | JOURNEY[leg][1] | STORAGES[storage])
             store = Checkpoints(home / storage, run.parallel)
             if saved := store.latest():
                 store.restore(saved)
@@ -90,7 +92,7 @@ def travel(home, legs):
 
 
 def stay():
-    return losses(Stepper(small_run({})), range(1, 2 * len(JOURNEY) + 1))
+    return losses(Stepper(small_run(SHALLOW)), range(1, 2 * len(JOURNEY) + 1))
 
 
 @pytest.fixture(scope="module")
