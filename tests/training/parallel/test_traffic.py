@@ -18,7 +18,7 @@ LIKE_THE_7B = {
     "model.hidden_size": 128, "model.intermediate_size": 344, "model.num_hidden_layers": 4,
     "model.num_key_value_heads": 4, "model.vocab_size": 125, "optim.rank": 32, "optim.update_proj_gap": GAP,
     "optim.cohorts": 8, "train.micro_batch_size": 1, "train.batch_size": 2, "train.seq_len": 2,
-    "optim.carry_moments": False,
+    "optim.rule": "adam",  # Under FSDP, the orthogonal rule sends sums of its own.
 }  # fmt: skip
 
 
