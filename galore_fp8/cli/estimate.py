@@ -14,8 +14,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     config = load_config(arguments.overrides, arguments.config_dir)
 
-    from galore_fp8.tools.estimate import estimate, model_without_data
-    from galore_fp8.tools.sizes import Sizes
+    from galore_fp8.tools.estimate import Sizes, estimate, model_without_data
     from galore_fp8.training.device import GIB  # Only now, since torch takes seconds to load.
 
     model = model_without_data(config)

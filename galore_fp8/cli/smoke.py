@@ -11,7 +11,7 @@ from galore_fp8.training.config import Config
 if TYPE_CHECKING:
     import torch
 
-    from galore_fp8.models import LlamaConfig
+    from galore_fp8.models import Architecture
     from galore_fp8.smoke import Check, Verdict
 
 # Stands in for the tokenizer's size, which only reading the data would tell.
@@ -70,7 +70,7 @@ def _row(check: "Check", verdict: "Verdict", device: "torch.device") -> list[str
     return [check.kernel, sizes, path, error, allowed, "-", "FAULT" if verdict.fault else "ok"]
 
 
-def _model_sizes(config: Config) -> "LlamaConfig":
+def _model_sizes(config: Config) -> "Architecture":
     from galore_fp8.training.build import model_config
 
     sized = config.model.pretrained is not None or config.model.vocab_size is not None

@@ -1,4 +1,4 @@
-"""The shape of a Llama, under the field names of transformers' `LlamaConfig`."""
+"""A model's family and sizes, under transformers' names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ ROPE_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_
 
 
 @dataclass(frozen=True)
-class LlamaConfig:
+class Architecture:
     """
     Attributes:
+        model_type: A file of `models/families`.
         num_key_value_heads: By default, one for each attention head.
         head_dim: By default, the width divided among the heads.
         rope_scaling: Llama 3's, with the keys of `ROPE_SCALING_KEYS`.
@@ -29,6 +30,7 @@ class LlamaConfig:
     max_position_embeddings: int = 2048
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
+    model_type: str = "llama"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -1,4 +1,4 @@
-"""A Llama with the parameter names and the logits of transformers' `LlamaForCausalLM`."""
+"""A causal language model with the parameter names and the logits of its family in transformers."""
 
 import functools
 import zlib
@@ -10,27 +10,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from galore_fp8.models.block import DecoderLayer, RMSNorm
-from galore_fp8.models.config import LlamaConfig
-from galore_fp8.models.rotary import rotary_table
-from galore_fp8.nn.linear import FP8Linear
-from galore_fp8.nn.mode import in_fp8_mode
+from galore_fp8.models.block import Block, Positions, RMSNorm, obstacle_to_skipping
+from galore_fp8.models.config import Architecture
+from galore_fp8.models.families import family_of
+from galore_fp8.nn.linear import FP8Linear, Linear, fp8_mode
 from galore_fp8.ops.head import head_loss
-from galore_fp8.ops.precision import compute_dtype
+from galore_fp8.ops.operands import compute_dtype
+from galore_fp8.ops.weight import Role, Weight
+
+
+class Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, Weight.of(self.weight).value())
 
 
 class Backbone(nn.Module):
     """Holds the parameters that transformers names `model.*`."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: Architecture, linear: type[Linear]) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
+        family = family_of(config.model_type)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, family, linear) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config)
 
 
-class Llama(nn.Module):
-    """`convert_to_fp8` makes its layers FP8. It computes in autocast's dtype, or else in its weights'.
+class Decoder(nn.Module):
+    """It computes in autocast's dtype, or else in its weights'. With `fp8`, the blocks' GEMMs are in FP8.
 
     Attributes:
         fused: Run the layers and the loss on the fused ops. These add a matrix's gradient straight to a
@@ -42,8 +48,9 @@ class Llama(nn.Module):
 
     def __init__(
         self,
-        config: LlamaConfig,
+        config: Architecture,
         *,
+        fp8: bool = False,
         fused: bool = True,
         activation_checkpointing: bool = False,
         checkpoint_span: int = 1,
@@ -54,21 +61,45 @@ class Llama(nn.Module):
         self.activation_checkpointing = activation_checkpointing
         self.checkpoint_span = checkpoint_span
         self.after_layer_backward: Callable[[int], None] | None = None
-        self.model = Backbone(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self._tie()
+        self.model = Backbone(config, FP8Linear if fp8 else Linear)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+        self._weights: list[Weight] = []
         if not self.lm_head.weight.is_meta:
             self.reset_parameters(int(torch.randint(2**31, (), device="cpu")))
 
+    def weights(self) -> list[Weight]:
+        """Every parameter once, with its name and role. Nothing else needs to know what the blocks hold."""
+        roles = {id(self.lm_head.weight): Role.HEAD} | {id(self.model.embed_tokens.weight): Role.EMBEDDING}
+        self._weights = [
+            Weight.of(param, name, roles.get(id(param), Role.MATRIX if param.dim() == 2 else Role.OTHER))
+            for name, param in self.named_parameters()
+        ]
+        return self._weights
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Of forward and a full backward, counted as for PaLM: work saved or repeated does not show."""
+        config, head = self.config, Weight.of(self.lm_head.weight)
+        matrices = sum(w.shape.numel() for w in self.weights() if w.role is Role.MATRIX or w is head)
+        queries = config.num_attention_heads * config.head_size
+        return 6 * matrices + 12 * config.num_hidden_layers * queries * seq_len
+
     def forward(self, tokens: Tensor, targets: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
         """The summed cross-entropy of a `Batch`, or without its targets the logits [B, T, vocabulary]."""
-        _check_batch(tokens, targets=targets)
-        fused = self.fused and not in_fp8_mode()
+        if tokens.dim() != 2:
+            raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
+        if targets is not None and targets.shape != tokens.shape:
+            raise ValueError(
+                f"targets {list(targets.shape)} must have the shape of tokens {list(tokens.shape)}"
+            )
+        fused, norm, head = self.fused and not fp8_mode.open, self.model.norm, self.lm_head
         hidden, pending = self._run_layers(tokens, offsets, fused)
-        norm = self.model.norm
-        if targets is not None and fused and not isinstance(self.lm_head, FP8Linear):
-            return head_loss(hidden, pending, norm.weight, norm.eps, self.lm_head.weight, targets.flatten())
-        logits = self.lm_head(norm(hidden + pending))
+        is_bare = not obstacle_to_skipping([norm, head]) and head.bias is None and not head.fp8
+        if targets is not None and fused and is_bare:
+            weight = Weight.of(head.weight).value()
+            return head_loss(hidden, pending, norm.weight, norm.eps, weight, targets.flatten())
+        logits = head(norm(hidden + pending))
         if targets is None:
             return logits.unflatten(0, tokens.shape)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -76,19 +107,14 @@ class Llama(nn.Module):
 
     def _run_layers(self, tokens: Tensor, offsets: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
         hidden, pending = self.model.embed_tokens(tokens.flatten()), None
-        rotary = rotary_table(self.config, tokens.shape[1], compute_dtype(hidden), hidden.device)
-        mask = None
-        if offsets is not None:
-            places = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
-            documents = torch.bucketize(places, offsets, right=True)
-            mask = (documents[:, None, :, None] == documents[:, None, None]).tril()
+        positions = Positions.of(tokens, offsets, self.config, compute_dtype(hidden))
         layers, hooked = range(len(self.model.layers)), set()
 
         def run_layer(index: int, hidden: Tensor, pending: Tensor | None = None) -> tuple[Tensor, Tensor]:
             if self.after_layer_backward is not None and hidden.requires_grad and index not in hooked:
                 hooked.add(index)  # not again when it is recomputed
                 hidden.register_hook(functools.partial(self._announce, index))
-            return self.model.layers[index](hidden, pending, rotary, mask, fused)
+            return self.model.layers[index](hidden, pending, positions, fused)
 
         if self.activation_checkpointing and torch.is_grad_enabled():
             return _checkpointed(run_layer, layers, hidden, self.checkpoint_span)
@@ -101,35 +127,23 @@ class Llama(nn.Module):
         if self.after_layer_backward is not None:
             self.after_layer_backward(index)
 
-    @torch.no_grad()
     def reset_parameters(self, seed: int) -> None:
-        """Values depend only on the seed, the name and the kind of device. Meta and sharded ones stay."""
-        for name, param in self.named_parameters():
-            if param.is_meta or type(param) is not nn.Parameter:
+        """Values depend only on the seed, the name and the kind of device, however the weights are cut."""
+        for weight in self.weights():
+            values = torch.empty(weight.shape, dtype=torch.float32, device=weight.param.device)
+            if weight.role is Role.OTHER:
+                weight.fill(values.fill_(0 if weight.name.endswith("bias") else 1))
                 continue
-            if param.dim() == 1:
-                param.fill_(1)
-                continue
-            generator = torch.Generator(param.device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            values = torch.empty_like(param, dtype=torch.float32)
-            param.copy_(values.normal_(0, self.config.initializer_range, generator=generator))
+            generator = torch.Generator(values.device).manual_seed(
+                zlib.crc32(f"{seed} {weight.name}".encode())
+            )
+            weight.fill(values.normal_(0, self.config.initializer_range, generator=generator))
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
-        super().to_empty(device=device, recurse=recurse)
-        self._tie()  # leaving the meta device makes new Parameter objects
+        """torch's would make new Parameter objects, and so lose ties and shards."""
+        for weight in self.weights():
+            weight.allocate(device)
         return self
-
-    def _tie(self) -> None:
-        if self.config.tie_word_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
-
-
-def _check_batch(tokens: Tensor, **others: Tensor | None) -> None:
-    if tokens.dim() != 2:
-        raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
-    for name, other in others.items():
-        if other is not None and other.shape != tokens.shape:
-            raise ValueError(f"{name} {list(other.shape)} must have the shape of tokens {list(tokens.shape)}")
 
 
 def _checkpointed(

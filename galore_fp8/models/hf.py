@@ -16,7 +16,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from galore_fp8.models.config import ROPE_SCALING_KEYS, LlamaConfig
+from galore_fp8.models.config import ROPE_SCALING_KEYS, Architecture
+from galore_fp8.models.families import FAMILIES
+from galore_fp8.ops.weight import Weight
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -29,23 +31,16 @@ _TOKENIZER_FILES = (
     TOKENIZER_CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt",
     "special_tokens_map.json", "added_tokens.json",
 )  # fmt: skip
-_ARCHITECTURES = {"llama": "LlamaForCausalLM"}  # by `model_type`
-# Settings that transformers' Llama has and ours lacks, each with the one value at which the two agree.
-_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     name: str
     folder: Path  # holds the config and the tokenizer; a Hub model's weights are fetched on first use
-    config: LlamaConfig
+    config: Architecture
 
-    @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:
-        """Fill the parameters, with one stored tensor in memory at a time.
-
-        Those on the meta device or already sharded are passed over: FSDP builds a model a layer at a time.
-        """
+        """Fill the parameters, or this rank's shards of them, with one stored tensor in memory at a time."""
         files = self._weight_files
         aliases: dict[nn.Parameter, list[str]] = {}
         for name, param in model.named_parameters(remove_duplicate=False):
@@ -53,20 +48,18 @@ class Pretrained:
         known = {name for names in aliases.values() for name in names}
         # Early conversions stored RoPE's frequencies, which follow from the config.
         if extra := sorted(name for name in files.keys() - known if not name.endswith(".inv_freq")):
-            raise ValueError(f"{self.name} holds {extra[0]}, which its config gives no place in a Llama")
+            raise ValueError(f"{self.name} holds {extra[0]}, which its config gives no place")
         for param, names in aliases.items():
             stored = [name for name in names if name in files]
             if not stored:
                 raise ValueError(f"{self.name} lacks the weight {names[0]}")
-            if param.is_meta or type(param) is not nn.Parameter:
-                continue
-            value = _read_tensor(files[stored[0]], stored[0])
-            if value.shape != param.shape:
-                shapes = f"{list(value.shape)}, but its config gives {list(param.shape)}"
+            weight, value = Weight.of(param), _read_tensor(files[stored[0]], stored[0])
+            if value.shape != weight.shape:
+                shapes = f"{list(value.shape)}, but its config gives {list(weight.shape)}"
                 raise ValueError(f"{self.name}: {stored[0]} is {shapes}")
             if not all(torch.equal(value, _read_tensor(files[name], name)) for name in stored[1:]):
                 raise ValueError(f"{self.name} sets tie_word_embeddings, but {' and '.join(stored)} differ")
-            param.copy_(value)
+            weight.fill(value)
 
     @functools.cached_property
     def _weight_files(self) -> dict[str, Path]:
@@ -97,20 +90,20 @@ def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
     return Pretrained(os.fspath(name), folder, read_model_config(folder))
 
 
-def read_model_config(folder: Path) -> LlamaConfig:
+def read_model_config(folder: Path) -> Architecture:
     """transformers checks `config.json`, fills in the family's defaults, and knows each spelling of RoPE."""
     from transformers import AutoConfig
 
     stored = _read_json(folder / CONFIG_FILE)
     with _failing_as(f"cannot load {folder / CONFIG_FILE}"):
-        if stored.get("model_type") not in _ARCHITECTURES:
+        if stored.get("model_type") not in FAMILIES:
             found = (stored.get("architectures") or [stored.get("model_type")])[0]
-            known = ", ".join(_ARCHITECTURES.values())
+            known = ", ".join(family.architecture for family in FAMILIES.values())
             raise ValueError(f"the architecture {found} is not supported, only {known}")
         return _from_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
-def write_model_config(config: LlamaConfig, folder: Path, **extra: Any) -> None:
+def write_model_config(config: Architecture, folder: Path, **extra: Any) -> None:
     from transformers import AutoConfig
 
     values = _to_transformers(config) | extra
@@ -119,24 +112,25 @@ def write_model_config(config: LlamaConfig, folder: Path, **extra: Any) -> None:
     _write_json(folder / CONFIG_FILE, values)
 
 
-def _from_transformers(values: dict[str, Any]) -> LlamaConfig:
-    for key, required in _FIXED.items():
+def _from_transformers(values: dict[str, Any]) -> Architecture:
+    for key, required in {**FAMILIES[values["model_type"]].fixed, "quantization_config": None}.items():
         if values.get(key, required) != required:
             raise ValueError(f"{key}={values[key]!r} is not supported")
     rope = values["rope_parameters"]
     if rope["rope_type"] not in ("default", "llama3"):
         raise ValueError(f"RoPE scaling of type {rope['rope_type']!r} is not supported, only llama3")
-    fields: Any = {field.name: values.get(field.name) for field in dataclasses.fields(LlamaConfig)}
+    fields: Any = {field.name: values.get(field.name) for field in dataclasses.fields(Architecture)}
     scaling = None if rope["rope_type"] == "default" else {key: rope[key] for key in ROPE_SCALING_KEYS}
-    return LlamaConfig(**fields | {"rope_theta": float(rope["rope_theta"]), "rope_scaling": scaling})
+    return Architecture(**fields | {"rope_theta": float(rope["rope_theta"]), "rope_scaling": scaling})
 
 
-def _to_transformers(config: LlamaConfig) -> dict[str, Any]:
+def _to_transformers(config: Architecture) -> dict[str, Any]:
     """RoPE keeps its older spelling: transformers 4 passes over the `rope_parameters` that 5 would write."""
     fields = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
     if config.rope_scaling:
         fields["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
-    return {"architectures": [_ARCHITECTURES["llama"]], "model_type": "llama", **fields}
+    family = FAMILIES[config.model_type]
+    return {"architectures": [family.architecture], **family.fixed, **fields}
 
 
 def write_weights(folder: Path, sizes: dict[str, int], read: Callable[[str], dict[str, Tensor]]) -> None:

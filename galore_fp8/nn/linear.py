@@ -1,19 +1,23 @@
-"""FP8 linear layers, and the conversion of a model to them.
+"""Linear layers that go through their `Weight`, in FP8 or not.
 
-All three GEMMs of a layer run in E4M3. Activations and gradients have a scale for every 128 values along
-the summed dimension, and weights one for each 128×128 block, so an outlier costs precision only in its
+In FP8, all three GEMMs of a layer run in E4M3. Activations and gradients have a scale for every 128 values
+along the summed dimension, and weights one for each 128×128 block, so an outlier costs precision only in its
 own block. The weights themselves stay in their dtype and are quantized on each call.
 """
 
+import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from galore_fp8.ops import linear
-from galore_fp8.ops.conversion import change_class
-from galore_fp8.ops.grouped_linear import grouped_linear
+from galore_fp8.ops.experts import grouped_linear
+from galore_fp8.ops.linear import linear
 
 
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,13 +25,32 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weight, bias, fp8=True)
 
 
-class FP8Linear(nn.Linear):
-    """`nn.Linear` on `fp8_linear`, with the same arguments and `state_dict`."""
+class Linear(nn.Linear):
+    """`nn.Linear` that heeds its weight's subspace and shard.
 
-    honours_subspace = True
+    Attributes:
+        compilable: False once it projects its gradient. A subspace changes between steps and is written in
+            backward, which a compiled graph cannot follow.
+    """
+
+    fp8: ClassVar[bool] = False
+    compilable = True
 
     def forward(self, input: Tensor) -> Tensor:
-        return fp8_linear(input, self.weight, self.bias)
+        leaves_graph = torch.compiler.is_compiling() and not self.compilable
+        op = torch.compiler.disable(linear) if leaves_graph else linear
+        return op(input, self.weight, self.bias, fp8=self.fp8)
+
+
+class FP8Linear(Linear):
+    """`nn.Linear` on `fp8_linear`, with the same arguments and `state_dict`."""
+
+    fp8 = True
+
+
+def is_standard_linear(module: nn.Module) -> bool:
+    """Not a subclass with a forward of its own."""
+    return type(module) in (nn.Linear, Linear, FP8Linear)
 
 
 class GroupedFP8Linear(nn.Module):
@@ -62,35 +85,71 @@ class GroupedFP8Linear(nn.Module):
         return f"groups={self.groups}, in_features={self.in_features}, out_features={self.out_features}"
 
 
-def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -> nn.Module:
-    """Turn the model's `nn.Linear` layers into `FP8Linear`, in place, and return it.
-
-    Parameter objects, hooks and the `state_dict` stay as they are. Other subclasses of `nn.Linear` have
-    their own forward, and are left alone.
+class fp8_mode(TorchFunctionMode):
+    """Inside `with fp8_mode() as mode:`, every `F.linear` goes through `fp8_linear`.
 
     Args:
-        skip: Modules to leave, with all inside them. Each is one or more whole parts of a dotted name:
-            `"lm_head"`, `"layers.0"`, `"mlp.down_proj"`.
+        skip: Weights to leave unquantized, such as `[model.lm_head.weight]`.
+
+    Attributes:
+        rerouted: How many calls ran in FP8.
+        skipped: How many were left because of `skip`.
     """
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    named = list(model.named_modules(remove_duplicate=False))
-    layers = {module for _, module in named if is_standard_linear(module)}
-    if not layers:
-        raise ValueError(f"{type(model).__name__} has no nn.Linear layer to convert")
-    skipped = set()
-    for pattern in patterns:
-        matches = {module for name, module in named if f".{pattern}." in f".{name}."}
-        inside = {inner for module in matches for inner in module.modules()}
-        if not matches and pattern != "lm_head":
-            raise ValueError(f"skip names {pattern!r}, which is no module of {type(model).__name__}")
-        skipped |= inside
-    if layers <= skipped:
-        raise ValueError(f"{type(model).__name__} has no nn.Linear layer to convert outside {patterns}")
-    for layer in layers - skipped:
-        change_class(layer, FP8Linear)
-    return model
+
+    open: ClassVar[int] = 0  # How many have been entered and not left.
+
+    def __init__(self, skip: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self._skip = [skip] if isinstance(skip, Tensor) else list(skip)
+        if not all(isinstance(weight, Tensor) for weight in self._skip):
+            raise ValueError("fp8_mode's skip takes weights, such as [model.lm_head.weight]")
+        self.rerouted = self.skipped = 0
+
+    def __enter__(self) -> Self:
+        fp8_mode.open += 1
+        self._outer_checkpoints = _open_checkpoints()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        fp8_mode.open -= 1
+        super().__exit__(*exception)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.linear and func is not linear:
+            return func(*args, **kwargs)
+        x, weight, bias = _arguments(*args, **kwargs)
+        if any(weight is other for other in self._skip):
+            self.skipped += 1
+            return func(*args, **kwargs)
+        if _open_checkpoints() > self._outer_checkpoints:
+            raise RuntimeError(
+                "activation checkpointing would recompute this layer outside fp8_mode, without FP8: "
+                "use convert_to_fp8, or enter fp8_mode inside the checkpointed function"
+            )
+        self.rerouted += 1
+        return linear(x, weight, bias, fp8=True)
 
 
-def is_standard_linear(module: nn.Module) -> bool:
-    """An `nn.Linear`, or one of this package's own stand-ins for it."""
-    return type(module) is nn.Linear or "honours_subspace" in vars(type(module))
+def _arguments(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return input, weight, bias
+
+
+def _open_checkpoints() -> int:
+    """How many of the callers are torch's checkpointing, which has no public way to ask."""
+    if torch.compiler.is_compiling():
+        return 0  # a compiled graph recomputes what it traced
+    count, frame = 0, inspect.currentframe()
+    while frame is not None:
+        count += frame.f_globals is vars(torch.utils.checkpoint)
+        frame = frame.f_back
+    return count

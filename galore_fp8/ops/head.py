@@ -14,8 +14,7 @@ from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
-from galore_fp8.ops.precision import compute_dtype
-from galore_fp8.ops.products import add_product, product
+from galore_fp8.ops.operands import add_product, compute_dtype, product
 
 # A chunk is a quarter of the tokens, within limits: short ones starve the GEMMs, long ones cost memory.
 CHUNKS = 4

@@ -1,6 +1,19 @@
-"""`F.linear` in blockwise FP8, or with its weight's gradient projected, or both."""
+"""The three GEMMs of linear layers that share an input, in FP8 or not, projected or not.
 
-from typing import Any
+For Y = X Wᵀ, with X [tokens, in] and W [out, in]:
+
+| GEMM            | Reads by rows | Reads by columns |
+|-----------------|---------------|------------------|
+| Y = X Wᵀ        | X, W          |                  |
+| dX = dY W       | dY            | W                |
+| dW = dYᵀ X      |               | dY, X            |
+
+With a subspace the last becomes R += (dY P)ᵀ (X Qᵀ), which at rank = width / 4 is a third to a half of
+the work. Z = X Qᵀ is formed in the forward pass and saved in place of X.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,52 +22,190 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from galore_fp8.kernels.dispatch import on_device
-from galore_fp8.kernels.fp8.forms import Form, Forms
-from galore_fp8.ops.linear_group import Kept, LinearGroup
-from galore_fp8.ops.precision import check_fp8_dtypes, compute_dtype, fp8_or_warn
-from galore_fp8.ops.saving import restore, save
-from galore_fp8.ops.subspace import subspace_of
+from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
+from galore_fp8.kernels.fp8.quantize import forms_of, widen
+from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.ops.operands import check_fp8_dtypes, compute_dtype, fp8_or_warn, product, restore, save
+from galore_fp8.ops.weight import Stripe, Subspace, Weight, stack_starts
+
+# The gradients that are autograd's to deliver, by their parameters' ids.
+Gradients = dict[int, Tensor | None]
+
+
+class Affine(NamedTuple):
+    """A linear layer's parameters."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class Kept(NamedTuple):
+    """What the weight gradients need of the input. Each is None where no weight reads it."""
+
+    inputs: Operand | None  # Xᵀ
+    projected: Operand | None  # Zᵀ, for the stack of right bases
+
+
+class LinearGroup:
+    """One forward and backward pass of `layers`. Build it outside an autograd Function, to see grad mode.
+
+    The outputs lie side by side from the columns `starts`, each padded with zeros to a multiple of 128 if
+    there are several.
+
+    Args:
+        dtype: Of the output, and without `fp8` of the operands too.
+        width: The input's columns, if it is padded with zeros.
+    """
+
+    def __init__(self, layers: Sequence[Affine], fp8: bool, dtype: torch.dtype, width: int | None = None):
+        self.weights = [Weight.of(layer.weight) for layer in layers]
+        self.params = [param for layer in layers for param in layer if param is not None]
+        self.fp8, self.dtype, self.trains = fp8, dtype, torch.is_grad_enabled()
+        self.width = self.weights[0].shape[1] if width is None else width
+        self.starts = stack_starts(self.weights)
+        self._copy_dtype, self._underflow = None if fp8 else dtype, self.weights[0].underflow
+        self._biases = {i: layer.bias for i, layer in enumerate(layers) if layer.bias is not None}
+        # Where each learning weight's gradient goes, as it stands now.
+        self._sinks = {i: w.projection for i, w in enumerate(self.weights) if self.trains and w.learns}
+        self._on_right = [sink for sink in self._sinks.values() if sink and sink.right is not None]
+
+    @property
+    def keeps_inputs(self) -> bool:
+        return len(self._on_right) < len(self._sinks)
+
+    def input_forms(self, *, rows: bool = True, columns: bool = True) -> Form:
+        """The forms in which X must come. `output` reads the rows and `weight_gradients` the columns."""
+        return self._forms(rows, columns and self.keeps_inputs)
+
+    def gradient_forms(self) -> Form:
+        """The forms in which dY must come."""
+        wanted = self._forms(True, any(sink is None or sink.left is None for sink in self._sinks.values()))
+        return wanted | Form.PLAIN if self._biases else wanted
+
+    def prepare(self, x: Tensor, wanted: Form) -> Forms:
+        """Bring a tensor that no fused kernel wrote into the wanted forms."""
+        return forms_of(x, wanted) if self.fp8 else Forms(x.to(self.dtype))
+
+    def output(self, x: Forms) -> Tensor:
+        joined = product(self._rows(x), self._stacked(Form.ROWS), self.dtype)
+        for index, bias in self._biases.items():
+            self.columns_of(joined, index).add_(bias)
+        return joined
+
+    def columns_of(self, joined: Tensor, index: int) -> Tensor:
+        """One layer's part of the output."""
+        return joined.narrow(1, self.starts[index], self.weights[index].shape[0])
+
+    def keep(self, x: Forms, *, inputs: bool = True, source: Tensor | None = None) -> Kept:
+        """`inputs=False` leaves out Xᵀ, for a caller that recomputes it. For `source`, see `_project`."""
+        projected = self._project(x, source, self._on_right, Form.ROWS) if self._on_right else None
+        return Kept(x.by_columns() if inputs and self.keeps_inputs else None, projected)
+
+    def input_gradient(self, grad_output: Forms, dtype: torch.dtype | None = None) -> Tensor:
+        return product(self._rows(grad_output), self._stacked(Form.COLUMNS), dtype or self.dtype)
+
+    def weight_gradients(
+        self, grad_output: Forms, kept: Kept, *, in_place: bool = True, source: Tensor | None = None
+    ) -> Gradients:
+        """Hand each weight the factors of its gradient. For `in_place`, see `Weight.add_gradient`."""
+        gradients: Gradients = {}
+        basis_starts = iter(stack_starts(_bases(self._on_right, Form.ROWS)))
+        for index, sink in self._sinks.items():
+            weight = self.weights[index]
+            own = grad_output.narrow(1, self.starts[index], weight.shape[0])
+            if sink is None or sink.left is None:
+                outputs = own.by_columns()
+            else:
+                outputs = self._project(own, source, [sink], Form.COLUMNS)
+            if sink is None or sink.right is None:
+                assert kept.inputs is not None
+                inputs = kept.inputs.narrow(0, 0, weight.shape[1])
+            else:
+                assert kept.projected is not None
+                inputs = kept.projected.narrow(0, next(basis_starts), len(sink.right))
+            gradients[id(weight.param)] = weight.add_gradient(outputs, inputs, sink, in_place)
+        for index, bias in self._biases.items():
+            assert grad_output.plain is not None
+            gradients[id(bias)] = self.columns_of(grad_output.plain, index).sum(0, dtype=bias.dtype)
+        return gradients
+
+    def _forms(self, rows: bool, columns: bool) -> Form:
+        if not self.fp8:
+            return Form.PLAIN if rows or columns else Form.NONE
+        wanted = Form.COLUMNS if columns else Form.NONE
+        if rows:
+            wanted |= Form.ROWS if self._underflow is None else Form.ROWS | Form.PLAIN
+        return wanted
+
+    def _rows(self, x: Forms) -> Operand:
+        if self._underflow is not None:
+            self._underflow.count(x)
+        return x.by_rows()
+
+    def _stacked(self, form: Form) -> Operand:
+        later = Form.COLUMNS if self.trains else Form.NONE
+        return self.weights[0].operand(self.weights, self.width, form, self._copy_dtype, later)
+
+    def _project(self, x: Forms, source: Tensor | None, sinks: list[Subspace], form: Form) -> Operand:
+        """(X Qᵀ)ᵀ for right bases, which are read by rows, or (dY P)ᵀ for a left one, read by columns.
+
+        A lone layer still has the `source` of its forms. If that is in 16 bits, this small product reads it:
+        an eager model waits for the host, and one library call there is quicker than two launches of ours.
+        """
+        rows, dtype = x.by_rows(), self._copy_dtype
+        if source is not None and source.dtype == self.dtype and source.itemsize == 2:
+            rows, dtype = source, self.dtype
+
+        def onto(bases: list[Tensor]) -> Tensor:
+            width = self.width if form == Form.ROWS else bases[0].shape[1]
+            return product(rows, self.weights[0].operand(bases, width, form, dtype), self.dtype)
+
+        if isinstance(rows, Quantized) and (stripes := _alike_stripes(sinks)):
+            starts = [stripe.start for stripe in stripes]
+            return widen(onto([stripe.basis for stripe in stripes]), rows, starts, stripes[0].width)
+        return self.prepare(onto(_bases(sinks, form)), Form.COLUMNS).by_columns()
+
+
+def _bases(sinks: list[Subspace], form: Form) -> list[Tensor]:
+    sides = (sink.right if form == Form.ROWS else sink.left for sink in sinks)
+    return [basis for basis in sides if basis is not None]
+
+
+def _alike_stripes(sinks: list[Subspace]) -> list[Stripe]:
+    """All of their stripes if none is missing and their sizes agree, else none."""
+    stripes = [sink.stripe for sink in sinks if sink.stripe is not None]
+    sizes = {(stripe.basis.shape, stripe.width) for stripe in stripes}
+    return stripes if len(stripes) == len(sinks) and len(sizes) == 1 else []
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool = False) -> Tensor:
-    """`x @ weight.T + bias` for x [..., in]. If the weight has a `Subspace`, backward writes into that."""
+    """A lone layer: `x @ weight.T + bias` for x [..., in]. A compiled one forms the full gradient."""
     if not fp8 and has_torch_function_variadic(x, weight, bias):
         return handle_torch_function(linear, (x, weight, bias), x, weight, bias)  # for `fp8_mode`
-    is_projected = subspace_of(weight) is not None
-    if not fp8 and not is_projected:
+    owner = None if torch.compiler.is_compiling() else Weight.of(weight)
+    if not fp8 and (owner is None or (owner.subspace is None and owner.shard is None)):
         return F.linear(x, weight, bias)
-    dtype = compute_dtype(x)
-    _check(x, weight, bias)
+    dtype, shape = compute_dtype(x), (owner or weight).shape
+    if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:
+        raise ValueError(f"an input {list(x.shape)} does not fit a weight {list(shape)}")
+    if bias is not None and bias.shape != shape[:1]:
+        raise ValueError(f"a bias {list(bias.shape)} does not fit a weight {list(shape)}")
+    if x.device != weight.device:
+        raise ValueError(f"the input is on {x.device} and the weight on {weight.device}")
     if fp8:
         check_fp8_dtypes(x, weight, dtype)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    if torch.compiler.is_compiling() and not is_projected:
+    if owner is None:
         y = _compiled_forward(rows, weight, dtype)
     else:
-        y = _eager(rows, weight, fp8, dtype)
-    y = y.view(*x.shape[:-1], weight.shape[0])
+        with on_device(x.device):
+            y = _Linear.apply(_lone(weight, fp8, dtype), rows, weight)
+    y = y.view(*x.shape[:-1], shape[0])
     return y if bias is None else y + bias.to(dtype)
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"an input {list(x.shape)} does not fit a weight {list(weight.shape)}")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"a bias {list(bias.shape)} does not fit a weight {list(weight.shape)}")
-    if x.device != weight.device:
-        raise ValueError(f"the input is on {x.device} and the weight on {weight.device}")
-
-
-def _group(weight: Tensor, fp8: bool, dtype: torch.dtype) -> LinearGroup:
-    return LinearGroup([weight], fp8 and fp8_or_warn(weight.device), dtype)
-
-
-def _eager(x: Tensor, weight: Tensor, fp8: bool, dtype: torch.dtype) -> Tensor:
-    if torch.compiler.is_compiling():
-        # A subspace changes between steps and is written in backward, which a compiled graph cannot follow.
-        return torch.compiler.disable(_eager)(x, weight, fp8, dtype)
-    with on_device(x.device):
-        return _Linear.apply(_group(weight, fp8, dtype), x, weight)
+def _lone(weight: Tensor, fp8: bool, dtype: torch.dtype) -> LinearGroup:
+    return LinearGroup([Affine(weight)], fp8 and fp8_or_warn(weight.device), dtype)
 
 
 class _Linear(torch.autograd.Function):
@@ -73,7 +224,20 @@ class _Linear(torch.autograd.Function):
         grad = group.prepare(grad_output, group.gradient_forms())
         grad_input = group.input_gradient(grad, ctx.input_dtype) if ctx.needs_input_grad[1] else None
         kept = Kept(*restore(ctx)[:2])
-        return None, grad_input, *group.weight_gradients(grad, kept, in_place=False, source=grad_output)
+        if group.weights[0].projection is not None and not _is_accumulated(ctx.next_functions[1][0]):
+            return None, grad_input, None
+        gradients = group.weight_gradients(grad, kept, in_place=False, source=grad_output)
+        return None, grad_input, gradients.get(id(group.params[0]))
+
+
+def _is_accumulated(node: Any) -> bool:
+    """Whether this backward pass would reach a leaf's `.grad`, as that of `torch.autograd.grad` does not."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        raise ValueError(
+            "torch.autograd.grad cannot give the gradient of a weight that is projected"
+        ) from None
 
 
 # Under torch.compile each pass is one opaque node. Backward quantizes x again, and gets the same bits.
@@ -82,18 +246,20 @@ class _Linear(torch.autograd.Function):
 @torch.library.custom_op("galore_fp8::linear", mutates_args=())
 def _compiled_forward(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     with on_device(x.device):
-        group = _group(weight, True, dtype)
+        group = _lone(weight, True, dtype)
         return group.output(group.prepare(x, Form.ROWS))
 
 
 @torch.library.custom_op("galore_fp8::linear_backward", mutates_args=())
 def _compiled_backward(grad_output: Tensor, x: Tensor, weight: Tensor, trains: bool) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
-        group = _group(weight.detach().requires_grad_(trains), True, grad_output.dtype)
+        group = _lone(weight.detach().requires_grad_(trains), True, grad_output.dtype)
     with on_device(x.device), torch.no_grad():
         grad = group.prepare(grad_output, group.gradient_forms())
         inputs = group.prepare(x, Form.COLUMNS) if trains else Forms()
-        (grad_weight,) = group.weight_gradients(grad, group.keep(inputs), in_place=False)
+        grad_weight = group.weight_gradients(grad, group.keep(inputs), in_place=False).get(
+            id(group.params[0])
+        )
         grad_input = group.input_gradient(grad, x.dtype)
     return grad_input, weight.new_empty(0) if grad_weight is None else grad_weight
 

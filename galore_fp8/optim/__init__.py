@@ -1,7 +1,4 @@
-"""GaLore Adam: the optimizer, its parameter groups, and gradients projected in backward."""
+"""The optimizer: one core, the update rules, and the projection that they may run in.
 
-from galore_fp8.optim.galore_adamw import GaLoreAdamW
-from galore_fp8.optim.groups import galore_param_groups
-from galore_fp8.optim.projection import project_gradients
-
-__all__ = ["GaLoreAdamW", "galore_param_groups", "project_gradients"]
+This file imports nothing, so that a config can read `options` without waiting for torch.
+"""

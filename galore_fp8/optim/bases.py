@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Side = Literal["left", "right", "both"]
+from galore_fp8.ops.weight import Weight
+
+Side = Literal["left", "right", "both", "none"]
 
 # We iterate with GᵀG + μI, which has the singular vectors of G but full rank whatever G is: directions that
 # G lacks are filled from the random start, with no branch and so no host sync. This is μ over ‖G‖².
@@ -37,7 +39,8 @@ class Bases(NamedTuple):
     def project(self, grad: Tensor, out: Tensor | None = None) -> Tensor:
         """R = Pᵀ G Qᵀ."""
         if self.right is None:
-            assert self.left is not None
+            if self.left is None:
+                return grad if out is None else out.copy_(grad)
             return torch.matmul(self.left.mT, grad, out=out)
         return torch.matmul(grad if self.left is None else self.left.mT @ grad, self.right.mT, out=out)
 
@@ -53,7 +56,7 @@ class Bases(NamedTuple):
 class BasisRequest:
     """Weights of one shape [out, in] that need new bases, each with its full gradient and a seed."""
 
-    weights: list[Tensor]
+    weights: list[Weight]
     grads: list[Tensor]
     seeds: list[int]
     rank: int

@@ -1,6 +1,7 @@
 """Parameters that step together, in a few launches; and the simplest such bucket, plain AdamW."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -10,20 +11,28 @@ from torch import Tensor
 
 from galore_fp8.kernels.update.adam import adamw_update
 from galore_fp8.kernels.update.moments import Moments
+from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.options import Group
-from galore_fp8.optim.rules.rule import Storage
-from galore_fp8.optim.shards import shard_of
-from galore_fp8.optim.step import Step
+from galore_fp8.optim.rules.rule import Step, Storage
 
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter, with its `index` in the optimizer (which seeds it) and its `position` in its bucket."""
+    """A weight, with its `index` in the optimizer (which seeds it) and its `position` in its bucket."""
 
-    param: Tensor
+    weight: Weight
     index: int
     position: int
     steps: int = 0
+
+    @property
+    def param(self) -> Tensor:
+        return self.weight.param
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """What the next step would apply to this weight, or None if it would pass it over."""
+        return self.param.grad
 
 
 S = TypeVar("S", bound=Slot)
@@ -46,10 +55,6 @@ class Bucket(ABC, Generic[S]):
             self.group["moments"], torch.float32 if self.dtype == torch.float16 else self.dtype
         )
 
-    def gradient(self, slot: S) -> Tensor | None:
-        """What the next step would apply to this parameter, or None if it would pass it over."""
-        return slot.param.grad
-
     @abstractmethod
     def tensors(self, slot: S) -> dict[str, Tensor]:
         """Live views of one parameter's state."""
@@ -58,22 +63,32 @@ class Bucket(ABC, Generic[S]):
     def reset(self, slot: S, steps: int, started: bool) -> None:
         """Make `tensors(slot)` ready to take a saved state, or with `started` false start afresh."""
 
+    @abstractmethod
+    def footprint(self) -> Counter[str]:
+        """The bytes of its "gradients", "moments" and "bases", once it has stepped."""
+
     def _runs(self, gain: Tensor | None, longest: int) -> Iterator[tuple[slice, Step]]:
         """Neighbours that have gradients and have taken equally many steps: as a rule, the whole bucket."""
-        counts = [None if self.gradient(slot) is None else slot.steps + 1 for slot in self.slots]
+        counts = [None if slot.gradient is None else slot.steps + 1 for slot in self.slots]
         start = 0
         for stop in range(1, len(counts) + 1):
             count = counts[start]
             if stop == len(counts) or counts[stop] != count or stop - start == longest:
                 if count is not None:
-                    shard = shard_of(self.slots[start].param)
+                    shard = self.slots[start].weight.shard
                     yield slice(start, stop), Step(self.group, count, gain, self.streams[start:stop], shard)
                 start = stop
 
 
+def size_of(tensors: dict[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
 class PlainBucket(Bucket[Slot]):
-    def __init__(self, group: Group, params: dict[int, Tensor]) -> None:
-        super().__init__(group, [Slot(param, index, i) for i, (index, param) in enumerate(params.items())])
+    """AdamW in one pass, for parameters of any shapes."""
+
+    def __init__(self, group: Group, weights: dict[int, Weight]) -> None:
+        super().__init__(group, [Slot(weight, index, i) for i, (index, weight) in enumerate(weights.items())])
         self.moments: dict[Slot, Moments] = {}
 
     def step(self, gain: Tensor | None) -> None:
@@ -81,7 +96,7 @@ class PlainBucket(Bucket[Slot]):
             slots = self.slots[span]
             adamw_update(
                 [slot.param for slot in slots],
-                [grad for slot in slots if (grad := slot.param.grad) is not None],
+                [grad for slot in slots if (grad := slot.gradient) is not None],
                 [self._moments_of(slot) for slot in slots],
                 step_size=step.rate * step.bias_correction,
                 decay=step.decay,
@@ -102,6 +117,11 @@ class PlainBucket(Bucket[Slot]):
             self._moments_of(slot)
         else:
             self.moments.pop(slot, None)
+
+    def footprint(self) -> Counter[str]:
+        params = [slot.param for slot in self.slots]
+        moments = (size_of(Moments.zeros(param.shape, self.storage, "meta").tensors()) for param in params)
+        return Counter(gradients=sum(param.nbytes for param in params), moments=sum(moments))
 
     def _moments_of(self, slot: Slot) -> Moments:
         if slot not in self.moments:

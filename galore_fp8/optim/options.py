@@ -1,97 +1,109 @@
-"""What a parameter group may say, checked when it is added."""
+"""Every option of the optimizer, declared once: its name, its default and what it may be.
 
+docs/optimizer.md explains them. The recipe's `optim.*` keys inherit `Options`. Nothing here imports torch.
+"""
+
+import dataclasses
 import math
-from collections.abc import Callable, Collection
+import typing
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from importlib import import_module
 from numbers import Integral, Real
-from typing import Any
-
-from galore_fp8.optim.bases import Side
-from galore_fp8.optim.rules import RULES
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 Group = dict[str, Any]
-_Check = tuple[Callable[[Any], bool], str]
-
-# The side for out ≥ in, and for out < in.
-SIDES: dict[str, tuple[Side, Side]] = {
-    "std": ("right", "left"),
-    "reverse_std": ("left", "right"),
-    "left": ("left", "left"),
-    "right": ("right", "right"),
-    "full": ("both", "both"),
-}
 
 
-def _one_of(choices: Collection[str]) -> _Check:
-    return lambda value: isinstance(value, str) and value in choices, f"one of {', '.join(choices)}"
+@dataclass(frozen=True)
+class Must:
+    be: str
+    holds: Callable[[Any], bool]
 
 
-def _or_none(check: _Check) -> _Check:
-    return lambda value: value is None or check[0](value), f"None or {check[1]}"
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
 
 
 def _are_betas(betas: Any) -> bool:
-    return isinstance(betas, Collection) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
+    return isinstance(betas, Collection) and len(betas) == 2 and all(_is_size(b) and b < 1 for b in betas)
 
 
-_COUNT: _Check = (
-    lambda x: isinstance(x, Integral) and not isinstance(x, bool) and int(x) > 0,
-    "a positive integer",
-)
-_SIZE: _Check = (lambda x: isinstance(x, Real) and 0 <= float(x) < math.inf, "a finite number, 0 or more")
-_FLAG: _Check = (lambda x: isinstance(x, bool), "True or False")
-_CHECKS: dict[str, _Check] = {
-    "lr": _SIZE,
-    "betas": (_are_betas, "two numbers in [0, 1)"),
-    "eps": _SIZE,
-    "weight_decay": _SIZE,
-    "scale": _SIZE,
-    "seed": (lambda x: isinstance(x, int), "an integer"),
-    "moments": _one_of(("param", "fp32", "bf16", "8bit")),
-    "stochastic_rounding": _FLAG,
-    "allow_tf32": _FLAG,
-    "rank": _or_none(_COUNT),
-    "update_proj_gap": _COUNT,
-    "proj_type": _one_of(SIDES),
-    "refresh": _one_of(("subspace", "svd")),
-    "cohorts": _or_none(_COUNT),
-    "carry_moments": _FLAG,
-    "rule": _one_of(RULES),
-    "orthogonal_rms": (lambda x: _SIZE[0](x) and x > 0, "a finite number above 0"),
-    "residual": _FLAG,
-    "residual_scale": _SIZE,
-    "residual_share": (lambda x: isinstance(x, Real) and 0 < float(x) <= 1, "a fraction in (0, 1]"),
-}
-OPTION_NAMES = (*_CHECKS, "correct_bias")
+def _is_rule(name: Any) -> bool:
+    """Only a name without a file of its own has to load the rules, and torch with them."""
+    return name in _RULE_FILES or name in tuple(import_module(f"{__package__}.rules").RULES)
 
 
-def check_group(group: Group, position: int) -> None:
-    """Raise a ValueError that names the first bad option or parameter of group number `position`."""
-    for key, (holds, expected) in _CHECKS.items():
-        if not holds(group.get(key)):
-            raise ValueError(f"{key} must be {expected}, got {group[key]!r} (parameter group {position})")
-    if "max_grad_norm" in group:
-        raise ValueError(f"max_grad_norm is an argument of the optimizer, not of parameter group {position}")
-    if len(set(group["params"])) < len(group["params"]):
-        raise ValueError(f"parameter group {position} lists a parameter twice")
-    if group.get("rank") is None:
+_RULE_FILES = sorted({file.stem for file in Path(__file__).with_name("rules").glob("[!_]*.py")} - {"rule"})
+_COUNT = Must("a positive integer", _is_count)
+Size = Annotated[float, Must("a finite number, 0 or more", _is_size)]
+
+
+@dataclass(frozen=True)
+class Options:
+    lr: Size = 1e-3
+    scale: Size = 1.0
+    betas: Annotated[tuple[float, float], Must("two numbers in [0, 1)", _are_betas)] = (0.9, 0.999)
+    eps: Size = 1e-6
+    weight_decay: Size = 0.0
+    moments: Literal["param", "fp32", "bf16", "8bit"] = "param"
+    allow_tf32: bool = False
+    # The rest has no meaning for plain AdamW.
+    rank: Annotated[
+        int | str | None, Must("a positive integer, or full", lambda x: x in (None, "full") or _is_count(x))
+    ] = None
+    update_proj_gap: Annotated[int, _COUNT] = 200
+    proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std"
+    refresh: Literal["subspace", "svd"] = "subspace"
+    cohorts: Annotated[int | None, Must(_COUNT.be, lambda x: x is None or _is_count(x))] = None
+    carry_moments: bool = False
+    rule: Annotated[str, Must(" or ".join(_RULE_FILES), _is_rule)] = "adam"
+    orthogonal_rms: Annotated[float, Must("a finite number above 0", lambda x: _is_size(x) and x > 0)] = 0.25
+    residual: bool = False
+    residual_scale: Size = 0.25
+    residual_share: Annotated[float, Must("a fraction in (0, 1]", lambda x: _is_size(x) and 0 < x <= 1)] = 1.0
+
+
+@dataclass(frozen=True)
+class _LibraryOptions(Options):
+    """With those for which the recipe has no key."""
+
+    correct_bias: Annotated[bool, Must("anything", lambda x: True)] = True
+    stochastic_rounding: bool = True
+    seed: Annotated[int, Must("an integer", lambda x: isinstance(x, int))] = 0
+
+
+DEFAULTS = dataclasses.asdict(_LibraryOptions())
+
+
+def _requirement(hint: Any) -> Must:
+    if hint is bool:
+        return Must("True or False", lambda value: isinstance(value, bool))
+    if typing.get_origin(hint) is Literal:
+        return Must(f"one of {', '.join(typing.get_args(hint))}", typing.get_args(hint).__contains__)
+    return hint.__metadata__[0]
+
+
+_HINTS = typing.get_type_hints(_LibraryOptions, include_extras=True)
+_REQUIREMENTS = {name: _requirement(hint) for name, hint in _HINTS.items()}
+
+
+def check_options(values: Mapping[str, Any], *, projected: bool = False, prefix: str = "") -> None:
+    """Raise a ValueError that names the first bad one. `projected` says that backward is to project."""
+    for name, must in _REQUIREMENTS.items():
+        if name in values and not must.holds(values[name]):
+            raise ValueError(f"{prefix}{name} must be {must.be}, not {values[name]!r}")
+    if values.get("rank") in (None, "full"):
         return
-    if group["residual"] and group["proj_type"] == "full":
-        raise ValueError("residual=True needs a projection on one side, so not proj_type='full'")
-    for index, param in enumerate(group["params"]):
-        if param.dim() != 2 or param.numel() == 0:
-            name = group["param_names"][index] if "param_names" in group else index
-            raise ValueError(
-                f"parameter {name} of group {position} has shape {tuple(param.shape)}, but a group with a "
-                "rank takes only 2-D weights; move it to a group without one"
-            )
-
-
-def check_projectable(group: Group) -> None:
-    """Raise a ValueError if the group needs more of a gradient than backward's projection gives."""
-    if group["refresh"] == "svd":
-        raise ValueError("refresh='svd' needs full gradients; use refresh='subspace' with projected ones")
-    if group["residual"] and group["residual_share"] == 1:
-        raise ValueError(
-            "the whole residual needs full gradients; with projected ones set residual_share below 1, "
-            "or residual=False"
-        )
+    full = f"{prefix}gradient=full" if prefix else "full gradients"
+    if values["residual"] and values["proj_type"] == "full":
+        raise ValueError(f"{prefix}proj_type=full needs {prefix}residual=false: the residual is of one side")
+    if projected and values["refresh"] == "svd":
+        raise ValueError(f"{prefix}refresh=svd needs {full}")
+    if projected and values["residual"] and values["residual_share"] == 1:
+        raise ValueError(f"{prefix}residual_share=1 needs {full}; projected ones allow a smaller share")

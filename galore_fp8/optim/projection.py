@@ -1,109 +1,148 @@
-"""Make a model's backward pass form only low-rank gradients."""
+"""How one weight is projected: the shapes that its group's options come to, and its residual's stripe.
 
-import functools
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+With a stripe, the basis Q [r, d] is widened by w rows of the identity. Whatever projects a gradient G then
+delivers [G Qᵀ, G[:, columns]] with static shapes, and one product [N, E] @ [Q; I] applies both parts of the
+update. Shapes here are those of a projection on the right; on the left, R is their transpose.
+"""
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from galore_fp8 import ops
-from galore_fp8.ops.conversion import change_class
-from galore_fp8.ops.subspace import WeakLink
-from galore_fp8.optim.galore_adamw import GaLoreAdamW
-from galore_fp8.optim.groups import is_linear
+from torch import Tensor
+
+from galore_fp8.kernels.fp8.quantized import BLOCK
+from galore_fp8.kernels.update.low_rank import inverse_norms
+from galore_fp8.kernels.update.normalize import line_norms, rescale
+from galore_fp8.ops.weight import Weight
+from galore_fp8.optim.bases import Bases, Side
+from galore_fp8.optim.options import Group
+
+# The side for out ≥ in, and for out < in.
+_SIDES: dict[str, tuple[Side, Side]] = {
+    "std": ("right", "left"),
+    "reverse_std": ("left", "right"),
+    "left": ("left", "left"),
+    "right": ("right", "right"),
+    "full": ("both", "both"),
+}
 
 
-class ProjectedLinear(nn.Linear):
-    """What `project_gradients` turns an `nn.Linear` into: the same layer, heeding its weight's subspace."""
-
-    honours_subspace = True
-
-    def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.weight, self.bias)
+def side_of(shape: Sequence[int], proj_type: str) -> Side:
+    return _SIDES[proj_type][shape[0] < shape[1]]
 
 
-def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool = False) -> None:
-    """From now on, backward adds each low-rank weight's gradient to a buffer of the optimizer, projected.
+@dataclass(frozen=True)
+class Projection:
+    """Of a weight [rows, columns]. Of a shard, these are the shard's own sizes.
 
-    Those weights' `.grad` stays None, so clip with the optimizer's `max_grad_norm` or `clip_grad_norm_`.
-    Parameter objects and the `state_dict` are unchanged. Call it again after `add_param_group`.
-
-    Args:
-        optimizer: A `GaLoreAdamW`, or accelerate's wrapper around one.
-        managed: The training loop knows this optimizer: the model is on its final device, the loop calls
-            `initialize_bases`, and with several ranks it averages `optimizer.gradient_of` each parameter.
-            No hooks are set, and a refresh's full gradients accumulate in `.grad`.
+    Attributes:
+        side: With "none", the rule runs on the full gradient.
+        stripe_width: How many columns of the residual ride beside R each step (rows, on the left).
+        whole_residual: All of the residual is applied, from the full gradient.
     """
-    inner = getattr(optimizer, "optimizer", optimizer)
-    if not isinstance(inner, GaLoreAdamW):
-        raise ValueError(f"project_gradients needs a GaLoreAdamW, got {type(inner).__name__}")
-    weights = [p for group in inner.param_groups if group.get("rank") is not None for p in group["params"]]
-    if not weights:
-        raise ValueError("project_gradients found no parameter group with a rank; see galore_param_groups")
-    layers = _layers_of(weights, model)
-    unhooked = inner._project_in_backward(managed)
 
-    slow = [name for name, layer in layers.items() if not route_layer(layer)]
-    if slow:
-        warnings.warn(
-            f"{len(slow)} layers, such as {slow[0]}, are nn.Linear subclasses that cannot be rerouted: "
-            "their full gradients are formed first and projected after",
-            stacklevel=2,
-        )
-    if unhooked:
-        _set_hooks(model, unhooked, WeakLink(inner))
-    # torch 2.11 would keep a graph compiled before now, and with it the full gradients. The public
-    # `torch.compiler.reset` would also tear down other models' CUDA graphs.
-    torch._dynamo.reset_code_caches()
+    rows: int
+    columns: int
+    side: Side
+    rank: int
+    stripe_width: int = 0
+    whole_residual: bool = False
+
+    @classmethod
+    def of(cls, weight: Weight, group: Group) -> "Projection":
+        (rows, columns), shortest = weight.param.shape, min(weight.shape)
+        if group["rank"] == "full":
+            return cls(rows, columns, "none", shortest)
+        side, rank = side_of(weight.shape, group["proj_type"]), min(group["rank"], shortest)
+        assert weight.shard is None or side == ("right", "left")[weight.shard.dim]
+        # At full rank the residual is rounding noise, which normalising would blow up.
+        if not group["residual"] or rank == shortest:
+            return cls(rows, columns, side, rank)
+        if group["residual_share"] == 1:
+            return cls(rows, columns, side, rank, whole_residual=True)
+        width = math.ceil(group["residual_share"] * (rows if side == "left" else columns))
+        return cls(rows, columns, side, rank, stripe_width=width)
+
+    @property
+    def on_left(self) -> bool:
+        return self.side in ("left", "both")
+
+    @property
+    def on_right(self) -> bool:
+        return self.side in ("right", "both")
+
+    @property
+    def width(self) -> int:
+        """Of a basis with its stripe."""
+        return self.rank + self.stripe_width
+
+    @property
+    def moment_shape(self) -> tuple[int, int]:
+        return self._projected_to(self.rank)
+
+    @property
+    def grad_shape(self) -> tuple[int, int]:
+        return self._projected_to(self.width)
+
+    @property
+    def basis_elements(self) -> int:
+        return self.width * (self.on_left * self.rows + self.on_right * self.columns)
+
+    @property
+    def stripe_in_blocks(self) -> bool:
+        """There is a stripe, and at every step it and the basis are whole FP8 blocks."""
+        return self.stripe_width > 0 and math.gcd(self.rank, self.stripe_width, self._length) % BLOCK == 0
+
+    def stripe_start(self, steps_done: int) -> int:
+        """Each step's stripe begins where the last one's ended."""
+        return steps_done * self.stripe_width % self._length
+
+    def select_stripe(self, projectors: Bases, start: int) -> None:
+        """Make the widened bases pick the stripe from column `start` on, wrapping around."""
+        selector = _basis_rows(projectors)[:, self.rank :]
+        selector.zero_().diagonal(start, -2, -1).fill_(1)
+        if start + self.stripe_width > self._length:
+            selector.diagonal(start - self._length, -2, -1).fill_(1)
+
+    def normalize_stripe(
+        self,
+        grad: Tensor,
+        projectors: Bases,
+        start: int,
+        size: float,
+        join_norms: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        """Turn the stripe of `grad` [n, m, r + w] into what the basis [n, r + w, d] misses there, in place.
+
+        It is normalised by columns and then by rows, to entries of RMS `size`, so clipping does not touch it.
+        If the m rows are a shard, `join_norms` turns their norms into those of whole columns.
+        """
+        basis, width, on_left = _basis_rows(projectors)[:, : self.rank], self.stripe_width, self.on_left
+        low_rank, residual = (grad.mT if on_left else grad).split([self.rank, width], dim=2)
+        before_wrap = min(width, self._length - start)
+        residual[..., :before_wrap].baddbmm_(low_rank, basis[..., start : start + before_wrap], alpha=-1)
+        if before_wrap < width:
+            residual[..., before_wrap:].baddbmm_(low_rank, basis[..., : width - before_wrap], alpha=-1)
+
+        stored, long_dim, short_dim = (residual.mT, 2, 1) if on_left else (residual, 1, 2)
+        norms = line_norms(stored, long_dim)
+        inner = inverse_norms(norms if join_norms is None else join_norms(norms))
+        outer = inverse_norms(line_norms(stored, short_dim, inner)).mul_(size * width**0.5)
+        rescale(stored, stored, *((inner, outer) if on_left else (outer, inner)))
+
+    @property
+    def _length(self) -> int:
+        """Of the side that is projected, where only one is."""
+        return self.rows if self.on_left else self.columns
+
+    def _projected_to(self, width: int) -> tuple[int, int]:
+        return width if self.on_left else self.rows, width if self.on_right else self.columns
 
 
-def _layers_of(weights: Iterable[Tensor], model: nn.Module) -> dict[str, nn.Module]:
-    """The one linear layer that owns each weight, by name."""
-    owners = defaultdict(list)
-    for prefix, module in model.named_modules():
-        for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            owners[param].append((name, module))
-    layers = {}
-    for weight in weights:
-        if weight not in owners:
-            raise ValueError(
-                f"a low-rank weight of shape {tuple(weight.shape)} is not a parameter of the model"
-            )
-        (name, module), *others = owners[weight]
-        remedy = "so backward cannot project its gradient; move it to a group without a rank"
-        if others:
-            raise ValueError(f"{name} is also used as {others[0][0]}, {remedy}")
-        if not is_linear(module) or module.weight is not weight:
-            raise ValueError(f"{name} is not the weight of a linear layer, {remedy}")
-        layers[name] = module
-    return layers
-
-
-def route_layer(layer: nn.Module) -> bool:
-    """Send the layer through the op that projects, if that can be done."""
-    if type(layer) is nn.Linear:
-        change_class(layer, ProjectedLinear)
-    return getattr(layer, "honours_subspace", False)
-
-
-def _set_hooks(model: nn.Module, weights: list[Tensor], link: WeakLink[GaLoreAdamW]) -> None:
-    for weight in weights:
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(functools.partial(_receive_gradient, link))
-    # Trainers move a model to its device after its optimizer is built.
-    model.register_forward_pre_hook(functools.partial(_follow_parameters, link))
-
-
-def _receive_gradient(link: WeakLink[GaLoreAdamW], weight: Tensor) -> None:
-    if (optimizer := link.get()) is not None:
-        optimizer._receive_gradient(weight)
-
-
-def _follow_parameters(link: WeakLink[GaLoreAdamW], module: nn.Module, args: object) -> None:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return
-    if (optimizer := link.get()) is not None:
-        optimizer._follow_parameters()
+def _basis_rows(projectors: Bases) -> Tensor:
+    """The one projector there is, as a view [n, r + w, d]."""
+    if projectors.left is not None:
+        return projectors.left.mT
+    assert projectors.right is not None
+    return projectors.right

@@ -13,7 +13,7 @@ from galore_fp8.errors import TrainingError
 from galore_fp8.kernels.dispatch import on_device, supports_fp8
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
-from galore_fp8.models import LlamaConfig
+from galore_fp8.models import Architecture
 from galore_fp8.smoke import gemms, layers, optimizer
 from galore_fp8.smoke.probe import GPU_TOKENS, Probe, Setting
 
@@ -74,6 +74,7 @@ _OTHER_CHECKS = [
     Check("row and column norms", "optimizer", optimizer.stripe_norms, True),
     Check("low-rank update", "optimizer", optimizer.update, True),
     Check("low-rank update, striped", "optimizer", optimizer.update_with_stripe, True),
+    Check("full-rank update", "optimizer", optimizer.update_at_full_rank, True),
     Check("residual update", "optimizer", optimizer.residual),
     Check("galore step, hybrid", "optimizer", partial(optimizer.galore_step, kernel="hybrid")),
     Check("galore step, fused", "optimizer", partial(optimizer.galore_step, kernel="fused")),
@@ -88,7 +89,7 @@ def checks(fp8: bool) -> list[Check]:
 
 
 def run_check(
-    check: Check, model: LlamaConfig, fp8: bool, device: torch.device, most_tokens: int = GPU_TOKENS
+    check: Check, model: Architecture, fp8: bool, device: torch.device, most_tokens: int = GPU_TOKENS
 ) -> Verdict:
     try:
         with on_device(device), torch.enable_grad():
@@ -105,7 +106,7 @@ def run_check(
     return Verdict(fault, probe, error)
 
 
-def preflight(model_config: LlamaConfig, precision: str, device: torch.device) -> None:
+def preflight(model_config: Architecture, precision: str, device: torch.device) -> None:
     """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
     fp8 = precision == "fp8" and supports_fp8(device)
     for check in checks(fp8):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from galore_fp8.models import LlamaConfig
+from galore_fp8.models import Architecture
 from galore_fp8.smoke import checks, run_check
 
 _MOST_HELPERS = 6
@@ -28,7 +28,7 @@ def helpers_that_fit(device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def compile_ahead(model: LlamaConfig, fp8: bool, device: torch.device, helpers: int) -> Iterator[None]:
+def compile_ahead(model: Architecture, fp8: bool, device: torch.device, helpers: int) -> Iterator[None]:
     """Nothing waits for the helpers or reads their results, and they are ended on leaving."""
     context = multiprocessing.get_context("spawn")
     processes = [
@@ -49,7 +49,7 @@ def compile_ahead(model: LlamaConfig, fp8: bool, device: torch.device, helpers: 
             process.join()
 
 
-def _run_share(model: LlamaConfig, fp8: bool, device: torch.device, index: int, helpers: int) -> None:
+def _run_share(model: Architecture, fp8: bool, device: torch.device, index: int, helpers: int) -> None:
     with contextlib.suppress(torch.OutOfMemoryError):
         for check in checks(fp8)[::-1][index::helpers]:
             run_check(check, model, fp8, device)

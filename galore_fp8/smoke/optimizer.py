@@ -13,6 +13,7 @@ from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.kernel import IdentityBand
 from galore_fp8.kernels.product.operands import fp32_product
 from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
 from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
@@ -84,6 +85,14 @@ def update(s: Setting) -> Probe:
     call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0)
     call()
     return Probe((*weight.shape, s.rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
+
+
+def update_at_full_rank(s: Setting) -> Probe:
+    directions = s.normal(2, s.inner, s.rank)
+    weights = [torch.zeros(s.inner, s.rank, device=s.device) for _ in directions]
+    call = functools.partial(full_rank_update, weights, directions, step_size=1.0)
+    call()
+    return Probe(directions.shape, call, list(zip(weights, -directions.float(), strict=True)), FP32_ERROR)
 
 
 def update_with_stripe(s: Setting) -> Probe:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.fp8.quantized import dequantize
-from galore_fp8.models import LlamaConfig
+from galore_fp8.models import Architecture
 
 # Bounds on any one element's error, as a share of the largest element. A wrong tile is off by about a half.
 E4M3_ERROR = 2**-4
@@ -23,7 +23,7 @@ GPU_TOKENS, CPU_TOKENS = 4096, 160
 class Setting:
     """The sizes of a model's layers, and seeded inputs that leave torch's own generators alone."""
 
-    def __init__(self, model: LlamaConfig, fp8: bool, device: torch.device, most_tokens: int) -> None:
+    def __init__(self, model: Architecture, fp8: bool, device: torch.device, most_tokens: int) -> None:
         self.model, self.fp8, self.device = model, fp8, device
         self.width, self.inner = model.hidden_size, model.intermediate_size
         self.tokens = min(most_tokens, GPU_TOKENS if device.type == "cuda" else CPU_TOKENS)

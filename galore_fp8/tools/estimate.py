@@ -4,32 +4,74 @@ A run goes through phases that hold different things. The peak is that of the la
 """
 
 import math
-from collections import Counter
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import chain, groupby
 
 from galore_fp8.data.tokens import choose_tokenizer
 from galore_fp8.kernels.fp8.quantized import BLOCK
-from galore_fp8.models import LlamaConfig
+from galore_fp8.models import Architecture
+from galore_fp8.models.block import Block
 from galore_fp8.ops.head import chunk_rows
-from galore_fp8.optim.layout import Layout
-from galore_fp8.optim.low_rank import refresh_batch
+from galore_fp8.ops.weight import Role, Weight
+from galore_fp8.optim.galore import MatrixBucket
+from galore_fp8.optim.projection import Projection
 from galore_fp8.optim.rules import RULES
-from galore_fp8.tools.sizes import Sizes, basis_elements
-from galore_fp8.training.build import model_config
+from galore_fp8.training.build import build_optimizer, model_config, outline_model
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.step import first_bases_passes, prefers_graph
 
 Parts = dict[str, int]
 
-# The matrices that share an input, and so a GEMM: q, k, v; o; gate, up; down.
-_GROUPS = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
+_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
 _FULL_GRADIENTS = "full gradients of a refresh"
 # cuBLAS keeps 32 MiB for each thread and stream, and the allocator maps whole pages of 20 MiB.
 OVERHEAD = 200 * 2**20
 
 
-def model_without_data(config: Config) -> LlamaConfig:
+class Sizes:
+    """The run's own model and optimizer on the meta device, as one GPU without sharding holds them.
+
+    Attributes:
+        weight, operand, compute: The bytes of a parameter, of a value that a layer's GEMM reads, and of one
+            that it writes.
+        queries, keys: The widths of q and of k.
+        held: The bytes of the "weights", "gradients", "moments" and "bases", which stay from step to step.
+        matrices: The elements of each matrix.
+        gemms: How one block's matrices are projected, in the sets that share a GEMM.
+        layer_matrices: The elements of all those.
+    """
+
+    def __init__(self, config: Config, model: Architecture) -> None:
+        self.config, self.model = config, model
+        self.weight, self.operand = _BYTES[config.model.dtype], _BYTES[config.precision]
+        self.compute = max(2, self.operand)
+        self.sharded = config.parallel.strategy == "fsdp"
+        self.reuses_weights = config.train.reuse_weights and not self.sharded
+        self.queries, self.keys = (
+            n * model.head_size for n in (model.num_attention_heads, model.key_value_heads)
+        )
+
+        outline = outline_model(config, model, config.precision)
+        self.optimizer, weights, block = (
+            build_optimizer(config, outline),
+            outline.weights(),
+            outline.model.layers[0],
+        )
+        assert isinstance(block, Block)
+        self.parameters = sum(weight.shape.numel() for weight in weights)
+        footprint = self.optimizer.footprint()
+        self.held = {"weights": self.weight * self.parameters}
+        self.held |= {part: footprint[part] for part in ("gradients", "moments", "bases")}
+        self.matrices = [weight.shape.numel() for weight in weights if weight.role is Role.MATRIX]
+        self.fused = config.model.fused and not block.obstacle_to_fusing()
+        group = self.optimizer.param_groups[0]
+        group = group | {"rank": group["rank"] or "full"}
+        self.gemms = [[Projection.of(Weight.of(x.weight), group) for x in gemm] for gemm in block.gemms()]
+        self.layer_matrices = sum(each.rows * each.columns for gemm in self.gemms for each in gemm)
+
+
+def model_without_data(config: Config) -> Architecture:
     """The model that `config` would build. Only a tokenizer that is named may have to be loaded."""
     if config.model.pretrained is not None or config.model.vocab_size is not None:
         return model_config(config, 1)
@@ -39,19 +81,19 @@ def model_without_data(config: Config) -> LlamaConfig:
     return model_config(config, choice if isinstance(choice, int) else choice.vocab_size)
 
 
-def estimate(config: Config, model: LlamaConfig) -> Parts:
+def estimate(config: Config, model: Architecture) -> Parts:
     """The bytes that each part holds on one GPU, at the moment when torch has reserved the most."""
     sizes = Sizes(config, model)
-    held = {
-        "weights": sizes.weights,
-        "gradients": sizes.gradients,
-        "moments": sizes.moments,
-        "bases": sizes.bases,
-    }
+    held = dict(sizes.held)
     passing = _forward_backward(sizes)
-    optimizer = {"optimizer's workspace": max(_optimizer_workspace(sizes), _orthogonal_workspace(sizes))}
+    needs = [
+        need(sizes, b)
+        for b in sizes.optimizer.matrix_buckets
+        for need in (_refresh_workspace, _rule_workspace)
+    ]
+    optimizer = {"optimizer's workspace": max(needs, default=0)}
     optim, cohort, phases = config.optim, 0, []
-    if optim.projected:
+    if optim.projected and optim.rank != "full":
         cohort = _full_gradients(sizes, min(optim.cohorts, optim.update_proj_gap))
         first = _full_gradients(sizes, first_bases_passes(config, model.hidden_size))
         before_first_step = {part: held[part] for part in ("weights", "gradients", "bases")}
@@ -80,8 +122,7 @@ def _refreshing(sizes: Sizes, held: Parts, gradients: int, passing: Parts, optim
 
 def _full_gradients(sizes: Sizes, parts: int) -> int:
     """Of the largest of `parts` runs of consecutive matrices."""
-    matrices = [layout.rows * layout.columns for layout in sizes.layouts] * sizes.model.num_hidden_layers
-    parts = min(parts, len(matrices))
+    matrices, parts = sizes.matrices, min(parts, len(sizes.matrices))
     runs = groupby(enumerate(matrices), lambda entry: entry[0] * parts // len(matrices))
     return sizes.weight * max(sum(size for _, size in run) for _, run in runs)
 
@@ -95,7 +136,7 @@ def _forward_backward(sizes: Sizes) -> Parts:
         span = min(config.model.checkpoint_span, model.num_hidden_layers)
         inputs = math.ceil(model.num_hidden_layers / span) + span - 1
         saved, backward = inputs * sizes.weight * model.hidden_size, backward + layer
-    copies = [_copies(sizes, sizes.layouts[group]) for group in _GROUPS]
+    copies = [_copies(sizes, gemm) for gemm in sizes.gemms]
     reuses = sizes.reuses_weights
     gathers_fp8 = sizes.sharded and sizes.operand == 1
     workspace = max(_head_workspace(sizes, tokens), tokens * backward + (0 if reuses else max(copies) / 2))
@@ -114,7 +155,7 @@ def _evaluation(sizes: Sizes) -> int:
     if not tokens:
         return 0
     # Only the form that forward reads.
-    copies = [_copies(sizes, sizes.layouts[group]) / (2 if sizes.operand == 1 else 1) for group in _GROUPS]
+    copies = [_copies(sizes, gemm) / (2 if sizes.operand == 1 else 1) for gemm in sizes.gemms]
     stream = (3 * sizes.weight + 2 * sizes.compute) * model.hidden_size
     stream += sizes.compute * (sizes.queries + 2 * sizes.keys)
     layer = tokens * (stream + (2 * sizes.compute + _operand(sizes)) * model.intermediate_size)
@@ -130,21 +171,19 @@ def _operand(sizes: Sizes) -> float:
 
 def _saved_per_token(sizes: Sizes) -> float:
     """What one layer keeps for backward."""
-    model, operand, fused = sizes.model, _operand(sizes), sizes.config.model.fused
+    model, operand, fused = sizes.model, _operand(sizes), sizes.fused
     total: float = 2 * sizes.weight * model.hidden_size + 4 * model.num_attention_heads
     total += sizes.compute * 2 * (sizes.queries + sizes.keys)
     total += (2 * operand if fused else 3 * sizes.compute) * model.intermediate_size
     if sizes.config.data.mask_documents:
         total += sizes.compute * sizes.config.train.seq_len
-    groups = [sizes.layouts[group] for group in _GROUPS] if fused else [[each] for each in sizes.layouts]
-    for group in groups:
-        projecting = [each for each in group if sizes.config.optim.projected and each.side != "left"]
-        total += operand * sum(each.rank + each.stripe_width for each in projecting)
-        # The fused path forms the down projection's input again, and o's is attention's result.
-        is_free = fused and group[0] is sizes.layouts[6]
-        is_free |= sizes.operand > 1 and group[0] is sizes.layouts[3]
-        if len(projecting) < len(group) and not is_free:
-            total += operand * group[0].columns
+    for gemm in sizes.gemms if fused else [[each] for each in chain(*sizes.gemms)]:
+        projecting = [each for each in gemm if sizes.config.optim.projected and each.on_right]
+        total += operand * sum(each.width for each in projecting)
+        # The fused path forms the last GEMM's input again, and the second one's is attention's result.
+        is_free = (fused and gemm is sizes.gemms[-1]) or (sizes.operand > 1 and gemm[0] is sizes.gemms[1][0])
+        if len(projecting) < len(gemm) and not is_free:
+            total += operand * gemm[0].columns
     return total
 
 
@@ -166,42 +205,34 @@ def _head_workspace(sizes: Sizes, tokens: int) -> int:
     return stream + gradient + max(cast + chunk + max(chunk, cast), gradient)
 
 
-def _copies(sizes: Sizes, group: list[Layout]) -> float:
-    """Of one group's weights and bases: FP8 by rows and by columns, or else stacked and cast."""
-    weights = sum(layout.rows * layout.columns for layout in group)
-    bases = sum(map(basis_elements, group)) if sizes.config.optim.projected else 0
+def _copies(sizes: Sizes, gemm: Sequence[Projection]) -> float:
+    """Of one GEMM's weights and bases: FP8 by rows and by columns, or else stacked and cast."""
+    weights = sum(each.rows * each.columns for each in gemm)
+    bases = sum(each.basis_elements for each in gemm) if sizes.config.optim.projected else 0
     if sizes.operand == 1:
-        copied = [each for each in group if bases and each.stripe_in_blocks]
-        stripes = sum(basis_elements(e) * e.stripe_width / (e.rank + e.stripe_width) for e in copied)
-        return 2 * weights + bases - stripes
-    is_stacked = sizes.config.model.fused and len(group) > 1
+        copied = [each for each in gemm if bases and each.stripe_in_blocks]
+        return 2 * weights + bases - sum(e.basis_elements * e.stripe_width / e.width for e in copied)
+    is_stacked = sizes.fused and len(gemm) > 1
     return sizes.compute * (weights + bases) if is_stacked or sizes.weight != sizes.compute else 0
 
 
-def _optimizer_workspace(sizes: Sizes) -> int:
-    """A refresh's: the gradients stacked, fp64 copies of their bases, and one matrix's moments in fp32."""
-    optim = sizes.config.optim
-    if optim.method == "adamw":
+def _refresh_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
+    """The gradients stacked, fp64 copies of their bases, and one matrix's moments in fp32."""
+    optim, projection, batch = sizes.config.optim, bucket.projection, bucket.refresh_batch
+    elements, basis = projection.rows * projection.columns, projection.basis_elements
+    if not basis:
         return 0
-    largest = max(sizes.layouts, key=lambda layout: layout.rows * layout.columns)
-    elements = largest.rows * largest.columns
     if optim.refresh == "svd":
-        return 4 * (3 * elements + 4 * min(largest.rows, largest.columns) ** 2)
-    batch, basis = refresh_batch(elements), basis_elements(largest)
+        return 4 * (3 * elements + 4 * min(projection.rows, projection.columns) ** 2)
     is_copied = batch > 1 or sizes.weight == 4  # A lone BF16 gradient is read where it lies.
     finding = batch * (is_copied * sizes.weight * elements + 4 * 8 * basis)
     moments = 3 if optim.moments == "8bit" else 5
-    return max(finding, 4 * (moments * math.prod(largest.moment_shape) + 3 * basis))
+    return max(finding, 4 * (moments * math.prod(projection.moment_shape) + 3 * basis))
 
 
-def _orthogonal_workspace(sizes: Sizes) -> int:
-    """Newton-Schulz holds a chunk's momenta twice and six r × r matrices for each, in 16 bits."""
-    optim, largest = sizes.config.optim, 0
-    if optim.method == "adamw" or optim.rule != "orthogonal":
-        return 0
-    for layout, count in Counter(sizes.layouts * sizes.model.num_hidden_layers).items():
-        chunk = min(count, layout.chunk_length(RULES[optim.rule].chunk_elements))
-        projection = 0 if optim.projected else sizes.weight * math.prod(layout.grad_shape)
-        iteration = 2 * (2 * math.prod(layout.moment_shape) + 6 * layout.rank**2)
-        largest = max(largest, chunk * (projection + iteration))
-    return largest
+def _rule_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
+    """A chunk's Rs, unless backward has formed them, and what the rule makes of them."""
+    optim, projection = sizes.config.optim, bucket.projection
+    gradient = 0 if optim.projected else sizes.weight * math.prod(projection.grad_shape)
+    chunk = min(len(bucket.slots), bucket.chunk_length)
+    return chunk * (gradient + RULES[optim.rule].workspace(*projection.moment_shape))

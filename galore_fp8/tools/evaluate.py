@@ -1,6 +1,5 @@
 """The loss and perplexity of a run's checkpoint or a pretrained model, on any text."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -9,10 +8,10 @@ from tqdm import tqdm
 
 from galore_fp8.data import Corpus, load_held_out
 from galore_fp8.data.batch import Batch
-from galore_fp8.models import Llama, LlamaConfig
+from galore_fp8.models import Architecture, Decoder
 from galore_fp8.models.hf import open_pretrained, open_tokenizer
-from galore_fp8.nn import convert_to_fp8
-from galore_fp8.ops import reuse_weights
+from galore_fp8.ops.weight import keeping_operands
+from galore_fp8.training.build import outline_model
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
@@ -64,17 +63,13 @@ def _held_out(config: Config, tokenizer: Path) -> Corpus:
     return load_held_out(seq_len=config.train.seq_len, tokenizer=tokenizer, **options)
 
 
-def _empty_model(sizes: LlamaConfig, config: Config) -> Llama:
+def _empty_model(sizes: Architecture, config: Config) -> Decoder:
     device = choose_device()
-    with torch.device("meta"):
-        model = Llama(sizes)
-    if usable_precision(config.precision, device) == "fp8":
-        convert_to_fp8(model)
-    return model.to(torch.float32 if config.model.dtype == "fp32" else torch.bfloat16).to_empty(device=device)
+    return outline_model(config, sizes, usable_precision(config.precision, device)).to_empty(device=device)
 
 
 @torch.no_grad()
-def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
+def _measure(model: Decoder, corpus: Corpus, config: Config) -> dict[str, float]:
     device, train = model.lm_head.weight.device, config.train
     rows = corpus.validation_rows(train.eval_sequences or None)
     if not len(rows):
@@ -83,7 +78,7 @@ def _measure(model: Llama, corpus: Corpus, config: Config) -> dict[str, float]:
     end = corpus.eos_token_id if config.data.mask_documents else None
     parts = tqdm(rows.split(train.micro_batch_size), desc="Evaluating", unit="batch", delay=1, disable=None)
     batches = (Batch.of(corpus.validation_at(part), end) for part in parts)
-    with reuse_weights() if train.reuse_weights else contextlib.nullcontext():
+    with keeping_operands(model.weights() if train.reuse_weights else []):
         loss = torch.tensor(mean_loss(model, batches, config.precision, World(device)), dtype=torch.float64)
     sizes = {"tokens": len(rows) * train.seq_len, "seq_len": train.seq_len}
     return {"loss": loss.item(), "perplexity": loss.exp().item(), **sizes}

@@ -13,7 +13,8 @@ from torch import Tensor
 from galore_fp8.kernels.fp8.quantize import quantize
 from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.language import round_up
-from galore_fp8.models import Llama, LlamaConfig, hf
+from galore_fp8.models import Architecture, Decoder, hf
+from galore_fp8.ops.weight import Role, Weight
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.folder import CHECKPOINTS, TOKENIZER, divergence, read_run
 
@@ -40,11 +41,11 @@ def export(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
     config = _in_whole_blocks(record.model) if fp8 else record.model
     dtype = torch.float32 if record.config.model.dtype == "fp32" and not fp8 else torch.bfloat16
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in Llama(config).named_parameters()}
+        weights = Decoder(config).weights()
     settings: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
     quantized: set[str] = set()
     if fp8:
-        quantized, settings["quantization_config"] = _plan_fp8(shapes)
+        quantized, settings["quantization_config"] = _plan_fp8(weights)
 
     def read(name: str) -> dict[str, Tensor]:
         weight = checkpoint.weights[name]
@@ -52,9 +53,7 @@ def export(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
             raise ValueError(f"{checkpoint.path} has diverged: its {name} is not finite")
         return _fp8_tensors(name, weight) if name in quantized else {name: weight.to(dtype)}
 
-    sizes = {
-        name: size.numel() * (1 if name in quantized else dtype.itemsize) for name, size in shapes.items()
-    }
+    sizes = {w.name: w.shape.numel() * (1 if w.name in quantized else dtype.itemsize) for w in weights}
     out_dir.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out_dir.name}.", dir=out_dir.parent) as scratch:
         partial = Path(scratch, "model")
@@ -81,7 +80,7 @@ def _add_tokenizer(source: Path, folder: Path) -> dict[str, int | None]:
 # block then fails to load, or loads with the wrong scales, so only matrices of whole blocks are quantized.
 
 
-def _in_whole_blocks(config: LlamaConfig) -> LlamaConfig:
+def _in_whole_blocks(config: Architecture) -> Architecture:
     """The same function with a wider MLP: the added units have zero weights."""
     if config.hidden_size % BLOCK:
         raise ValueError(
@@ -91,11 +90,11 @@ def _in_whole_blocks(config: LlamaConfig) -> LlamaConfig:
     return dataclasses.replace(config, intermediate_size=round_up(config.intermediate_size, BLOCK))
 
 
-def _plan_fp8(shapes: dict[str, torch.Size]) -> tuple[set[str], dict[str, Any]]:
+def _plan_fp8(weights: list[Weight]) -> tuple[set[str], dict[str, Any]]:
     """The weights to quantize, and the `quantization_config` that says so."""
-    matrices = [name for name, shape in shapes.items() if ".layers." in name and len(shape) == 2]
-    quantized = {name for name in matrices if not any(size % BLOCK for size in shapes[name])}
-    others = [name.removesuffix(".weight") for name in matrices if name not in quantized]
+    matrices = [weight for weight in weights if weight.role is Role.MATRIX]
+    quantized = {weight.name for weight in matrices if not any(size % BLOCK for size in weight.shape)}
+    others = [weight.name.removesuffix(".weight") for weight in matrices if weight.name not in quantized]
     return quantized, {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",

@@ -1,26 +1,26 @@
 """From a `Config` to the objects that train: data, model, optimizer."""
 
 import dataclasses
-import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from tqdm import tqdm
 
 from galore_fp8.data import Corpus, Loader
 from galore_fp8.data.batch import Batch
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.kernels.language import round_up
-from galore_fp8.models import Llama, LlamaConfig
-from galore_fp8.nn import convert_to_fp8
-from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
+from galore_fp8.models import Architecture, Decoder
+from galore_fp8.ops.weight import Role
+from galore_fp8.optim.optimizer import GaLoreAdamW
 from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_on_all, open_once
 from galore_fp8.training.device import configure_torch, device_name, limit_memory, usable_precision
-from galore_fp8.training.parallel import Parallel, World, join_world, make_parallel
+from galore_fp8.training.parallel import DataParallel, FullySharded, Parallel, World, join_world
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,6 @@ class Run:
 
     Attributes:
         precision: The one in use, which on a GPU without FP8 is not the config's.
-        owned: This rank's parameters, which are the optimizer's. Without sharding it is `model`.
     """
 
     config: Config
@@ -44,9 +43,8 @@ class Run:
     parallel: Parallel
     corpus: Corpus
     loader: Loader
-    model_config: LlamaConfig
-    model: Llama
-    owned: nn.Module
+    model_config: Architecture
+    model: Decoder
     optimizer: GaLoreAdamW
 
     @property
@@ -58,7 +56,7 @@ class Run:
         return Batch.of(sequences, self.corpus.eos_token_id if self.config.data.mask_documents else None)
 
 
-def summed_loss(model: Llama, batch: Batch, precision: str) -> Tensor:
+def summed_loss(model: Decoder, batch: Batch, precision: str) -> Tensor:
     """Over the batch's counted tokens."""
     # Autocast's cache of cast weights would outlive a CUDA graph's capture.
     mixed = precision != "fp32"
@@ -78,41 +76,69 @@ def build(config: Config, world: World | None = None, corpus: Corpus | None = No
     sizes = model_config(config, corpus.vocab_size)
     loader = corpus.train_loader(config.train.sequences(world.size), config.seed)
     precision = usable_precision(config.precision, world.device)
-    parallel = make_parallel(
-        config.parallel.strategy,
-        world,
-        fp8=precision == "fp8",
-        proj_type=config.optim.proj_type if config.optim.method == "galore" else None,
-        reuse_weights=config.train.reuse_weights,
-    )
     limit_memory(world.device, config.train.memory_limit_gib)
     torch.manual_seed(config.seed)
 
+    model = outline_model(config, sizes, precision)
+    parallel = _strategy(config, world, model, precision)
+    model.to_empty(device=world.device)
+    if config.model.pretrained is None:
+        model.reset_parameters(config.seed)
+    else:
+        open_once(config.model.pretrained).load_into(model)
+    optimizer = build_optimizer(config, model)
+    parallel.connect(optimizer)
+    return Run(config, precision, world, parallel, corpus, loader, sizes, model, optimizer)
+
+
+def outline_model(config: Config, sizes: Architecture, precision: str) -> Decoder:
+    """On the meta device: its weights have shapes and dtypes, and no storage yet."""
     with torch.device("meta"):
-        model = Llama(
+        return Decoder(
             sizes,
+            fp8=precision == "fp8",
             fused=config.model.fused,
             activation_checkpointing=config.model.activation_checkpointing,
             checkpoint_span=config.model.checkpoint_span,
-        )
-    model.to(_DTYPES[config.model.dtype])
-    if precision == "fp8":
-        convert_to_fp8(model)
-    owned = parallel.place(model, functools.partial(_initialize, config))
-    optimizer = _build_optimizer(config, owned, sizes)
-    parallel.connect(optimizer)
-    return Run(config, precision, world, parallel, corpus, loader, sizes, model, owned, optimizer)
+        ).to(_DTYPES[config.model.dtype])
 
 
-def model_config(config: Config, vocab_size: int) -> LlamaConfig:
+def _strategy(config: Config, world: World, model: Decoder, precision: str) -> Parallel:
+    if config.parallel.strategy == "ddp":
+        return (DataParallel if world.launched else Parallel)(world, model, config.train.reuse_weights)
+    optim = config.optim
+    proj_type = None if optim.method == "adamw" else "std" if optim.rank == "full" else optim.proj_type
+    return FullySharded(world, model, fp8=precision == "fp8", proj_type=proj_type)
+
+
+def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
+    options = config.optim.options(model.config.hidden_size)
+    options["allow_tf32"] &= config.precision != "fp32"
+    own = {name: options.pop(name) for name in ("rank", "scale")}
+    groups: list[dict[str, Any]] = [
+        {"params": [], **own},
+        {"params": []},
+        {"params": [], "weight_decay": 0.0},
+    ]
+    for weight in model.weights():
+        # Decay would pull a norm's weight towards zero, and not towards the one that it starts from.
+        is_spared = weight.role is Role.OTHER and options["weight_decay"] > 0
+        groups[0 if weight.role is Role.MATRIX else 1 + is_spared]["params"].append(weight.param)
+    optimizer = GaLoreAdamW([group for group in groups if group["params"]], seed=config.seed, **options)
+    if config.optim.projected:
+        optimizer.project_in_backward()
+    return optimizer
+
+
+def model_config(config: Config, vocab_size: int) -> Architecture:
     """The model's sizes, for a tokenizer of `vocab_size` entries."""
     if config.model.pretrained is not None:
         sizes, source = open_once(config.model.pretrained).config, "that of model.pretrained"
     else:
-        values = {field.name: getattr(config.model, field.name) for field in dataclasses.fields(LlamaConfig)}
+        values = {field.name: getattr(config.model, field.name) for field in dataclasses.fields(Architecture)}
         values["vocab_size"] = values["vocab_size"] or round_up(vocab_size, _VOCAB_MULTIPLE)
         values["max_position_embeddings"] = max(values["max_position_embeddings"], config.train.seq_len)
-        sizes, source = LlamaConfig(**values), "model.vocab_size"
+        sizes, source = Architecture(**values), "model.vocab_size"
     if vocab_size > sizes.vocab_size:
         raise ValueError(
             f"data.tokenizer has {vocab_size} entries, more than the model's vocabulary: "
@@ -131,10 +157,16 @@ def learning_rate(config: Config, step: int) -> float:
 def describe(run: Run) -> None:
     """Log what is about to train, and which path each family of ops takes."""
     config, device = run.config, run.world.device
-    parameters = sum(parameter.numel() for parameter in run.model.parameters())
-    rank = config.optim.rank_for(run.model_config.hidden_size)
-    method = "AdamW" if rank is None else f"GaLore at rank {rank} with {config.optim.gradient} gradients"
+    parameters = sum(weight.shape.numel() for weight in run.model.weights())
+    optim, rank = config.optim, config.optim.rank_for(run.model_config.hidden_size)
+    method = (
+        "AdamW" if rank is None else f"the {optim.rule} rule at rank {rank} with {optim.gradient} gradients"
+    )
     logger.info("model: %s parameters, %s, %s", f"{parameters:,}", run.precision, method)
+    held = run.optimizer.footprint()
+    state = held["moments"] + held["bases"]
+    adamw = 2 * sum(param.nbytes for param in run.model.parameters())
+    logger.info("optimizer state: %s, %.2f of AdamW's %s", _size(state), state / adamw, _size(adamw))
     if config.model.pretrained is not None and not config.uses_pretrained_tokenizer:
         logger.warning(
             "data.tokenizer=%s replaces the tokenizer that %s learned with; data.tokenizer=null keeps that",
@@ -155,32 +187,5 @@ def describe(run: Run) -> None:
     logger.info("paths on %d × %s: %s", run.world.size, device_name(device), taken)
 
 
-def _initialize(config: Config, model: Llama) -> None:
-    if config.model.pretrained is None:
-        model.reset_parameters(config.seed)
-    else:
-        open_once(config.model.pretrained).load_into(model)
-
-
-def _build_optimizer(config: Config, owned: nn.Module, sizes: LlamaConfig) -> GaLoreAdamW:
-    optim = config.optim
-    rank = optim.rank_for(sizes.hidden_size)
-    names = (
-        "update_proj_gap", "proj_type", "refresh", "cohorts", "carry_moments", "rule", "orthogonal_rms",
-        "residual", "residual_scale",
-    )  # fmt: skip
-    low_rank: dict[str, Any] = {name: getattr(optim, name) for name in names}
-    low_rank["residual_share"] = optim.stripe_share
-    optimizer = GaLoreAdamW(
-        galore_param_groups(owned, rank, scale=optim.scale, **({} if rank is None else low_rank)),
-        lr=optim.lr,
-        betas=optim.betas,
-        eps=optim.eps,
-        weight_decay=optim.weight_decay,
-        seed=config.seed,
-        moments=optim.moments,
-        allow_tf32=optim.allow_tf32 and config.precision != "fp32",
-    )
-    if optim.projected:
-        project_gradients(owned, optimizer, managed=True)
-    return optimizer
+def _size(size: int) -> str:
+    return tqdm.format_sizeof(size, "B")

@@ -13,6 +13,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
+from galore_fp8.optim.options import Options, check_options
+
 Auto = Literal["auto"]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 Size = Annotated[int, Field(ge=1)]
@@ -33,6 +35,7 @@ _FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 @dataclass(frozen=True)
 class ModelConfig:
     pretrained: str | None = None
+    model_type: str = "llama"
     vocab_size: Length | None = None
     hidden_size: Width = 128
     intermediate_size: Length = 384
@@ -82,65 +85,42 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
-class OptimConfig:
+class OptimConfig(Options):
+    """The optimizer's own options, some with other defaults, and what the recipe adds to them."""
+
     method: Literal["galore", "adamw"] = "galore"
-    lr: NonNegative = 0.01
-    scale: NonNegative = 0.25
-    betas: tuple[ProperFraction, ProperFraction] = (0.9, 0.999)
-    eps: NonNegative = 1e-8
-    weight_decay: NonNegative = 0.0
-    moments: Literal["param", "fp32", "bf16", "8bit"] = "param"
-    allow_tf32: bool = True
+    gradient: Literal["projected", "full"] = "projected"
     schedule: Literal["cosine", "constant", "wsd"] = "cosine"
     warmup: Fraction = 0.1
     decay: Fraction = 0.2
     final_lr_ratio: Fraction = 0.1
-    # The rest has no meaning for AdamW.
-    rank: Size | Auto = "auto"
-    gradient: Literal["projected", "full"] = "projected"
-    update_proj_gap: Size = 200
-    proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std"
-    refresh: Literal["subspace", "svd"] = "subspace"
+    lr: float = 0.01
+    scale: float = 0.25
+    eps: float = 1e-8
+    allow_tf32: bool = True
+    rank: Size | Literal["auto", "full"] = "auto"
     cohorts: Size = 8
-    carry_moments: bool = False
-    rule: str = "adam"
-    orthogonal_rms: Positive = 0.25
-    residual: bool = False
-    residual_scale: NonNegative = 0.25
-    residual_share: Fraction | Auto = "auto"
+    residual_share: float | Auto = "auto"  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        if self.rule not in ("adam", "orthogonal"):
-            from galore_fp8.optim.rules import RULES  # only for other names, since it loads torch
-
-            if self.rule not in RULES:
-                raise ValueError(f"optim.rule must be {' or '.join(RULES)}, not {self.rule!r}")
-        if self.residual_share == 0:
-            raise ValueError("optim.residual_share must be above 0; set optim.residual=false for none")
-        if self.projected and self.refresh == "svd":
-            raise ValueError("optim.refresh=svd needs optim.gradient=full")
-        if self.projected and self.residual and self.residual_share == 1:
-            raise ValueError("optim.residual_share=1 needs optim.gradient=full")
-        if self.method == "galore" and self.residual and self.proj_type == "full":
-            raise ValueError("optim.proj_type=full needs optim.residual=false: the residual is of one side")
+        check_options(self.options(hidden_size=1), projected=self.projected, prefix="optim.")
 
     @property
     def projected(self) -> bool:
-        """Whether backward forms only the low-rank gradients."""
+        """Whether backward adds to the optimizer's own buffers: below full rank, only low-rank gradients."""
         return self.method == "galore" and self.gradient == "projected"
 
-    @property
-    def stripe_share(self) -> float:
-        """`residual_share` as a number."""
-        if self.residual_share == "auto":
-            return 0.25 if self.projected else 1.0
-        return self.residual_share
-
-    def rank_for(self, hidden_size: int) -> int | None:
-        """`rank` as a number; None for AdamW."""
+    def rank_for(self, hidden_size: int) -> int | str | None:
+        """`rank` as the optimizer takes it; None for AdamW."""
         if self.method == "adamw":
             return None
         return max(1, hidden_size // 4) if self.rank == "auto" else self.rank
+
+    def options(self, hidden_size: int) -> dict[str, Any]:
+        """Those of the matrices' group, with nothing left `auto`."""
+        share = (0.25 if self.projected else 1.0) if self.residual_share == "auto" else self.residual_share
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        return values | {"rank": self.rank_for(hidden_size), "residual_share": share}
 
 
 @dataclass(frozen=True)
@@ -244,8 +224,6 @@ class Config:
             raise ValueError("run_dir is empty; give a folder, or null for a name under runs/")
         if self.precision == "fp32" and self.model.dtype != "fp32":
             raise ValueError("precision=fp32 needs model.dtype=fp32")
-        if self.model.checkpoint_span > 1 and self.parallel.strategy == "fsdp":
-            raise ValueError("parallel=fsdp needs model.checkpoint_span=1: it gathers one layer at a time")
 
     @property
     def uses_pretrained_tokenizer(self) -> bool:

@@ -7,19 +7,19 @@ from torch import Tensor
 
 from galore_fp8.data.batch import Batch
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
-from galore_fp8.models import Llama
+from galore_fp8.models import Decoder
 from galore_fp8.training.build import Run, summed_loss
 from galore_fp8.training.parallel import World
 
 
 @torch.no_grad()
-def mean_loss(model: Llama, batches: Iterable[Batch], precision: str, world: World) -> float:
+def mean_loss(model: Decoder, batches: Iterable[Batch], precision: str, world: World) -> float:
     """Over the counted tokens of all ranks' `batches`, which are on the CPU. Every rank must call."""
     total, counted = torch.zeros((), dtype=torch.float64, device=world.device), 0
     for batch in batches:
         total += summed_loss(model, batch.to(world.device), precision)
         counted += batch.counted
-    total, count = world.mean(torch.stack([total, total.new_tensor(counted)]))
+    total, count = world.sum(torch.stack([total, total.new_tensor(counted)]))
     return (total / count).item()
 
 

@@ -22,7 +22,7 @@ from pydantic import TypeAdapter, ValidationError
 from galore_fp8.training.config import Command, Config, flatten, nest
 
 if TYPE_CHECKING:
-    from galore_fp8.models import LlamaConfig
+    from galore_fp8.models import Architecture
 
 logger = logging.getLogger(__name__)
 
@@ -77,11 +77,11 @@ class RunRecord:
     diverged: Divergence | None = None
 
     @property
-    def model(self) -> "LlamaConfig":
-        from galore_fp8.models import LlamaConfig
+    def model(self) -> "Architecture":
+        from galore_fp8.models import Architecture
 
         try:
-            return LlamaConfig(**self.sizes)
+            return Architecture(**self.sizes)
         except TypeError as error:
             raise ValueError(f"the model in {RECORD} cannot be read: {error}") from error
 

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from galore_fp8.models import Llama, LlamaConfig
+from galore_fp8.models import Architecture, Decoder
 from galore_fp8.training.build import Run
 from galore_fp8.training.config import Config, GuardConfig
 from galore_fp8.training.device import GIB
@@ -90,15 +90,15 @@ class Guard:
 
 def huge_weights(run: Run) -> str | None:
     """Such weights overflow the norms, whose output is then zero: the loss looks like a new model's."""
-    extremes = [value.float() for w in run.owned.parameters() if w.numel() for value in w.detach().aminmax()]
+    extremes = [value.float() for w in run.model.parameters() if w.numel() for value in w.detach().aminmax()]
     sound = bool(torch.stack(extremes).abs().max() < _LARGEST_WEIGHT)
     return f"a weight is not finite, or past {_LARGEST_WEIGHT}" if run.world.steps.max(1 - sound) else None
 
 
-def require_room(config: Config, sizes: LlamaConfig, world: World) -> None:
+def require_room(config: Config, sizes: Architecture, world: World) -> None:
     """Refuse a model whose weights and gradients alone are too large, before the system kills the process."""
     with torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in Llama(sizes).parameters())
+        parameters = sum(parameter.numel() for parameter in Decoder(sizes).parameters())
     needed = parameters * (4 if config.model.dtype == "fp32" else 2) * (1 if config.optim.projected else 2)
     needed //= world.size if config.parallel.strategy == "fsdp" else 1
     on_gpu = world.device.type == "cuda"
@@ -114,7 +114,7 @@ def require_room(config: Config, sizes: LlamaConfig, world: World) -> None:
 
 def first_non_finite(run: Run, replay: Callable[[], None]) -> str:
     """Where a bad step goes wrong, in words. `replay` repeats its forward and backward, on every rank."""
-    checks = {f"the weight {name}": _is_finite(weight) for name, weight in run.owned.named_parameters()}
+    checks = {f"the weight {name}": _is_finite(weight) for name, weight in run.model.named_parameters()}
     body = run.model.model
     stages = {f"model.layers.{index}": layer for index, layer in enumerate(body.layers)}
 
@@ -132,7 +132,7 @@ def first_non_finite(run: Run, replay: Callable[[], None]) -> str:
     finally:
         for hook in hooks:
             hook.remove()
-    for name, gradient in reversed(list(run.optimizer.named_gradients(run.owned))):
+    for name, gradient in reversed(list(run.optimizer.named_gradients(run.model))):
         checks[f"the gradient of {name}"] = _is_finite(gradient)
     run.optimizer.zero_grad(set_to_none=False)
     # Only one rank may have seen where it began. The others got it with the gradients.

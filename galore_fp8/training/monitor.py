@@ -9,7 +9,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from galore_fp8.models import LlamaConfig
 from galore_fp8.training.build import Run
 from galore_fp8.training.device import peak_flops, peak_memory_gib
 from galore_fp8.training.folder import MetricsFile, Row
@@ -24,14 +23,6 @@ _DIAGNOSTICS = ("energy_kept", "fp8_underflow")
 _LINE_SECONDS = 10.0
 
 
-def flops_per_token(sizes: LlamaConfig, seq_len: int) -> int:
-    """Of forward and a full backward, counted as in the PaLM paper: work saved or repeated does not show."""
-    queries, keys = sizes.head_size * sizes.num_attention_heads, sizes.head_size * sizes.key_value_heads
-    layer = sizes.hidden_size * (2 * queries + 2 * keys + 3 * sizes.intermediate_size)
-    matrices = sizes.num_hidden_layers * layer + sizes.hidden_size * sizes.vocab_size
-    return 6 * matrices + 12 * sizes.num_hidden_layers * queries * seq_len
-
-
 class Monitor:
     """Follows a run from after `step`, as a context manager. Every rank has one; the first one writes."""
 
@@ -43,6 +34,7 @@ class Monitor:
         # Since the last row.
         self._steps, self._seconds, self._bytes_before = 0, 0.0, float(run.parallel.bytes_sent)
         self._next_line = 0.0
+        self._flops_per_token = run.model.flops_per_token(run.config.train.seq_len)
         self._peak_flops = peak_flops(run.world.device)
 
         main, config = run.world.is_main, run.config
@@ -131,7 +123,7 @@ class Monitor:
     def _row(self, step: int, values: dict[str, float]) -> Row:
         run = self.run
         tokens_per_s = self._steps * run.tokens_per_step / self._seconds
-        flops = tokens_per_s * flops_per_token(run.model_config, run.config.train.seq_len)
+        flops = tokens_per_s * self._flops_per_token
         row = {
             "step": step,
             **{name: values[name] for name in ("loss", "lr", "grad_norm")},

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from galore_fp8 import ops
 from galore_fp8.data.batch import Batch
 from galore_fp8.errors import BatchError
-from galore_fp8.ops.subspace import subspace_of
+from galore_fp8.ops.weight import watching_underflow
 from galore_fp8.training.build import Run, learning_rate, summed_loss
 from galore_fp8.training.config import Config
 from galore_fp8.training.evaluation import mean_loss
@@ -76,14 +75,13 @@ class Stepper:
         self._loss, self._count = torch.zeros((), device=device), torch.ones((), device=device)
         self._graphs: Graphs | None = None
         self._full_gradients: FullGradients | None = None
-        self._projected = [weight for weight in run.owned.parameters() if subspace_of(weight) is not None]
         self._last_end: Moment | None = None
+        self._weights = run.model.weights()
         self._needs_bases = run.config.optim.projected
-        if run.owned is run.model:
-            # Backward then adds in place from the start, so a resumed run's first step is like any other.
-            for parameter in run.model.parameters():
-                if parameter.grad is None and subspace_of(parameter) is None:
-                    parameter.grad = torch.zeros_like(parameter)
+        # Backward then adds in place from the start, so a resumed run's first step is like any other.
+        for weight in self._weights:
+            if weight.param.grad is None and weight.subspace is None:
+                weight.param.grad = torch.zeros_like(weight.param)
 
     def __call__(self, step: int, *, diagnose: bool = False) -> StepResult:
         run, optimizer, config = self.run, self.run.optimizer, self.run.config
@@ -95,7 +93,7 @@ class Stepper:
             self._needs_bases = False
 
         values = self._find_gradients(diagnose)
-        loss = run.world.mean(self._loss)
+        loss = run.world.sum(self._loss)
         grad_norm = optimizer.clip_grad_norm_(config.train.clip or None)
         applied = self.guard.admit(loss, grad_norm)
         optimizer.skip_unless(applied)
@@ -111,7 +109,7 @@ class Stepper:
         return outcome
 
     def forward_backward(self) -> None:
-        """Add up the gradients of the batch last loaded, and average them over the ranks.
+        """Add up the gradients of the batch last loaded, and sum them over the ranks.
 
         It runs outside the graphs, and gives them up to have their memory.
         """
@@ -147,7 +145,7 @@ class Stepper:
         self._cpu_batches = batches
         self._batches = [batch.padded(self._offsets).to(world.device) for batch in batches]
         # Every counted token weighs the same, whichever rank and micro-batch it falls to.
-        world.mean(self._count.fill_(sum(batch.counted for batch in batches))).clamp_(min=1 / world.size)
+        world.sum(self._count.fill_(sum(batch.counted for batch in batches))).clamp_(min=1)
 
     def _find_gradients(self, diagnose: bool) -> dict[str, Tensor]:
         """Run forward and backward in the cheapest way that this step allows. Returns any diagnostics."""
@@ -159,7 +157,7 @@ class Stepper:
             self._run_graphs()
         else:
             self._lend_gradients()
-            with ops.watch_underflow() if watch else contextlib.nullcontext() as underflow:
+            with watching_underflow(self._weights) if watch else contextlib.nullcontext() as underflow:
                 self._run_eagerly()
             if underflow is not None:
                 diagnostics["fp8_underflow"] = underflow.share()
@@ -203,11 +201,9 @@ class Stepper:
 
     def _lend_gradients(self) -> Sequence[Tensor]:
         """With graphs, give the weights that are due a place for their gradients, and return them."""
-        if not (self.uses_graph and self._projected):
-            return []
-        self._full_gradients = self._full_gradients or FullGradients(self.run.optimizer.cohorts())
-        due = [w for w in self._projected if (subspace := subspace_of(w)) and subspace.refresh_due]
+        due = [w.param for w in self._weights if self.uses_graph and w.subspace and w.subspace.refresh_due]
         if due:
+            self._full_gradients = self._full_gradients or FullGradients(self.run.optimizer.cohorts())
             self._full_gradients.lend(due)
         return due
 
@@ -216,7 +212,10 @@ def first_bases_passes(config: Config, width: int) -> int:
     """The fewest replays for which one's full gradients fit where the moments, or a cohort's, will be."""
     optim = config.optim
     moments = 1 if optim.moments == "8bit" or optim.rule == "orthogonal" else 2
-    return max(2, min(optim.cohorts, math.ceil(width / (moments * (optim.rank_for(width) or width)))))
+    rank = optim.rank_for(width)
+    return max(
+        2, min(optim.cohorts, math.ceil(width / (moments * (rank if isinstance(rank, int) else width))))
+    )
 
 
 def prefers_graph(config: Config, width: int) -> bool:

@@ -61,7 +61,7 @@ def test_an_experiments_rank_does_not_turn_adamw_into_galore():
 @pytest.mark.parametrize(("gradient", "share"), [("full", 1.0), ("projected", 0.25)])
 def test_the_residual_works_with_either_gradient(gradient, share):
     config = load_config(["optim=galore_projected", "optim.residual=true", f"optim.gradient={gradient}"])
-    assert config.optim.stripe_share == share
+    assert config.optim.options(64)["residual_share"] == share
 
 
 @pytest.mark.parametrize(

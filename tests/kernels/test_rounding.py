@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from galore_fp8 import GaLoreAdamW
 from galore_fp8.kernels.rounding import Seeds, noise_reference, round_reference, step_key
-from galore_fp8.optim import GaLoreAdamW
 from tests.support.accuracy import randn
 
 

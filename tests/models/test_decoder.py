@@ -4,23 +4,23 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from galore_fp8.models import Llama, LlamaConfig
-from galore_fp8.nn import convert_to_fp8, fp8_mode
-from galore_fp8.ops import reuse_weights, watch_underflow
-from galore_fp8.ops.subspace import Subspace, attach_subspace, subspace_of
+from galore_fp8 import convert_to_fp8, fp8_mode
+from galore_fp8.models import Architecture, Decoder
+from galore_fp8.ops.weight import Role, Subspace, Weight, keeping_operands, watching_underflow
 from tests.support.accuracy import randn, relative_error
 
 # Nothing here is a multiple of 128.
-CONFIG = LlamaConfig(97, 144, 171, 2, 6, num_key_value_heads=2, initializer_range=0.05)
+CONFIG = Architecture(97, 144, 171, 2, 6, num_key_value_heads=2, initializer_range=0.05)
 LLAMA3_SCALING = {
     "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32,
 }  # fmt: skip
 
 
 def build(device="cpu", config=CONFIG, **options):
-    model = Llama(config, **options)
+    model = Decoder(config, **options)
     model.reset_parameters(0)
     for seed, param in enumerate(model.parameters()):
         if param.dim() == 1:
@@ -39,6 +39,10 @@ def gradients(model, device="cpu"):
     return {"loss": loss} | {name: param.grad for name, param in model.named_parameters()}
 
 
+def subspace_of(param):
+    return Weight.of(param).subspace
+
+
 def project(model, side):
     """Give every matrix of the layers a subspace of rank 20."""
     for seed, weight in enumerate(p for p in model.model.layers.parameters() if p.dim() == 2):
@@ -48,8 +52,7 @@ def project(model, side):
             None if side == "left" else right.T.contiguous(),
         )
         shape = len(weight) if left is None else 20, weight.shape[1] if right is None else 20
-        weight.owned = Subspace(weight.new_zeros(shape), left, right)  # in place of an optimizer
-        attach_subspace(weight, weight.owned)
+        Weight.of(weight).subspace = Subspace(weight.new_zeros(shape), left, right)
     return model
 
 
@@ -67,6 +70,7 @@ def test_logits_match_transformers(fused, changes):
 
     config = dataclasses.replace(CONFIG, **changes)
     fields = dataclasses.asdict(config)
+    del fields["model_type"]
     rope = {"rope_theta": fields.pop("rope_theta"), "rope_type": "default"}
     if scaling := fields.pop("rope_scaling"):
         rope |= scaling | {"rope_type": "llama3"}
@@ -101,8 +105,6 @@ def test_fusing_adds_little_to_the_error_of_low_precision(real_device, exact, we
 @pytest.mark.parametrize(("fp8", "bound"), [(False, 1e-5), (True, 0.22)])
 @pytest.mark.parametrize("fused", [False, True])
 def test_backward_projects_the_gradient(real_device, exact, side, fp8, bound, fused):
-    if not fused and not fp8:
-        pytest.skip("nn.Linear knows no subspace: project_gradients replaces it")
     model = project(build(real_device, fused=fused), side)
     gradients(convert_to_fp8(model) if fp8 else model, real_device)
     for name, weight in model.named_parameters():
@@ -134,7 +136,7 @@ def test_checkpointing_and_reuse_change_nothing(real_device, fused, span):
     )
     with sdpa_kernel(SDPBackend.MATH):  # the others sum with atomics on a GPU
         expected = gradients(plain, real_device)
-        with reuse_weights():
+        with keeping_operands(lean.weights()):
             torch.testing.assert_close(gradients(lean, real_device), expected, rtol=0, atol=0)
 
 
@@ -201,10 +203,65 @@ def test_a_partly_converted_layer_runs_unfused_and_says_so():
         assert torch.equal(convert_to_fp8(build(), skip=["down_proj"])(tokens), expected)
 
 
+def with_biases(model):
+    for seed, layer in enumerate(module for module in model.modules() if isinstance(module, nn.Linear)):
+        layer.bias = nn.Parameter(randn(layer.out_features, seed=seed).to(layer.weight) / 4)
+    return model
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("fp8", "bound"), [(False, 2e-5), (True, 0.3)])
+def test_the_fused_path_applies_and_trains_biases(real_device, fp8, bound):
+    expected = gradients(with_biases(build(fused=False)).double())
+    with torch.autocast(real_device.type, torch.bfloat16, enabled=fp8):
+        found = gradients(with_biases(build(real_device, fp8=fp8)), real_device)
+    assert relative_error(found["loss"], expected["loss"]) < bound / 100
+    for name, value in found.items():
+        assert relative_error(value, expected[name]) < bound, name
+
+
+def test_biases_start_at_zero_and_norms_at_one():
+    model = with_biases(build())
+    model.reset_parameters(0)
+    vectors = {w.name: w.param.unique().tolist() for w in model.weights() if w.role is Role.OTHER}
+    assert vectors == {name: [0] if "bias" in name else [1] for name in vectors} and len(vectors) == 20
+
+
+@pytest.mark.filterwarnings("ignore:a decoder block runs unfused", "ignore:Full backward hook")
+@pytest.mark.parametrize(
+    "name", ["layers.1.mlp.up_proj", "layers.0.self_attn", "layers.0.input_layernorm", "norm"]
+)
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward_pre"])
+def test_a_hook_on_any_part_is_applied(name, kind, exact):
+    def roll(module, *seen):
+        return seen[-1].roll(1, 1) if kind == "forward" else (seen[-1][0].roll(1, 1), *seen[-1][1:])
+
+    results = []
+    for fused in (False, True):
+        model = build(fused=fused)
+        getattr(model.model.get_submodule(name), f"register_{kind}_hook")(roll)
+        results.append(gradients(model))
+    key = "model.embed_tokens.weight"
+    assert (
+        relative_error(results[1][key], results[0][key])
+        < 2e-5
+        < 1e-2
+        < relative_error(results[1][key], exact[key])
+    )
+
+
+def test_a_hook_on_a_weight_sees_every_micro_batch():
+    model, seen = build(), []
+    model.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
+    gradients(model), gradients(model)
+    assert [grad is not None for grad in seen] == [True, True]
+
+
 def test_watching_for_underflow_changes_no_gradient():
     plain = gradients(convert_to_fp8(build()))
-    with watch_underflow() as underflow:
-        watched = gradients(convert_to_fp8(build()))
+    model = build(fp8=True)
+    with watching_underflow(model.weights()) as underflow:
+        watched = gradients(model)
     assert 0 < underflow.share() < 0.01
     assert all(torch.equal(watched[name], value) for name, value in plain.items())
 
@@ -212,8 +269,8 @@ def test_watching_for_underflow_changes_no_gradient():
 def test_a_model_built_on_meta_keeps_its_tie_and_its_seeded_values():
     config = dataclasses.replace(CONFIG, tie_word_embeddings=True)
     with torch.device("meta"):
-        model = Llama(config)
-    twin = Llama(config)
+        model = Decoder(config)
+    twin = Decoder(config)
     model.to_empty(device="cpu").reset_parameters(3)
     twin.reset_parameters(3)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -239,7 +296,7 @@ def test_a_bad_config_names_its_field(change):
         "num_attention_heads": 6,
     }
     with pytest.raises(ValueError, match=next(iter(change))):
-        LlamaConfig(**sizes | change)
+        Architecture(**sizes | change)
 
 
 def test_a_batch_of_the_wrong_shape_is_named():

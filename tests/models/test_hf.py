@@ -5,7 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from galore_fp8.models import Llama, LlamaConfig
+from galore_fp8.models import Architecture, Decoder
 from galore_fp8.models.hf import open_pretrained, write_model_config
 
 SIZES = {
@@ -43,7 +43,7 @@ def save(folder, shard_size="1GB", dtype=torch.float32, **options):
 def load(name):
     pretrained = open_pretrained(name)
     with torch.device("meta"):
-        model = Llama(pretrained.config)
+        model = Decoder(pretrained.config)
     pretrained.load_into(model.to_empty(device="cpu"))
     return model
 
@@ -76,7 +76,7 @@ def test_logits_match_transformers_under_both_spellings_of_the_config(tmp_path, 
 
 def test_a_config_that_transformers_would_not_load_is_not_written(tmp_path):
     with pytest.raises(ValueError, match=r"transformers does not take this model.*hidden size"):
-        write_model_config(LlamaConfig(**SIZES | {"num_attention_heads": 3}, head_dim=16), tmp_path)
+        write_model_config(Architecture(**SIZES | {"num_attention_heads": 3}, head_dim=16), tmp_path)
 
 
 @pytest.mark.hub
@@ -92,7 +92,7 @@ def test_smollm2_matches_transformers():
 def test_a_model_can_be_filled_a_layer_at_a_time(tmp_path):
     pretrained = open_pretrained(save(tmp_path))
     with torch.device("meta"):
-        model = Llama(pretrained.config)
+        model = Decoder(pretrained.config)
     layer = model.model.layers[1].to_empty(device="cpu")
     pretrained.load_into(model)
     assert torch.equal(layer.mlp.up_proj.weight, load(tmp_path).model.layers[1].mlp.up_proj.weight)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from galore_fp8 import GroupedFP8Linear, fp8_linear
-from galore_fp8.ops import precision
+from galore_fp8.ops import operands as precision
 from tests.support.accuracy import randn, relative_error
 
 

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from galore_fp8 import FP8Linear, GaLoreAdamW, convert_to_fp8, fp8_linear, fp8_mode, project_gradients
 from galore_fp8.kernels import dequantize, quantize
-from galore_fp8.ops import precision, reuse_weights
+from galore_fp8.ops import operands as precision
+from galore_fp8.ops.weight import Weight, keeping_operands
 from tests.support.accuracy import randn, relative_error
 
 # Hopper's tensor cores keep about 14 bits of a block's sum.
@@ -85,7 +86,7 @@ def test_a_broadcast_gradient_and_an_output_changed_in_place_work(real_device):
 
 def test_a_weight_changed_behind_autograd_is_used_by_the_next_call(real_device):
     leaves, grad = operands((9,), 50, 70, real_device)
-    with reuse_weights():
+    with keeping_operands([Weight.of(leaves[1])]):
         passes(fp8_linear, leaves, grad)
     passes(fp8_linear, leaves, grad)
     leaves[1].data.copy_(randn(50, 70, seed=9))

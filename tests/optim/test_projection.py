@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from galore_fp8.nn import convert_to_fp8
-from galore_fp8.ops.subspace import subspace_of
-from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
+from galore_fp8 import GaLoreAdamW, convert_to_fp8, galore_param_groups, project_gradients
+from galore_fp8.ops.weight import Weight
 from tests.optim.toy import QUALITY, assert_same, backward, build, everything, matrices, toy, train
 from tests.support.accuracy import randn, relative_error
 
@@ -131,7 +130,7 @@ def test_every_buffer_that_a_cuda_graph_would_use_keeps_its_address():
     for step in range(6):
         backward(model, step)
         optimizer.clip_grad_norm_(1.0), optimizer.step(), optimizer.zero_grad(set_to_none=False)
-        subspaces = [subspace_of(weight) for weight in matrices(optimizer)]
+        subspaces = [Weight.of(weight).subspace for weight in matrices(optimizer)]
         buffers = [t for s in subspaces for t in (s.grad, s.left, s.right)] + [
             p.grad for p in model.parameters()
         ]

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from galore_fp8.optim import GaLoreAdamW
+from galore_fp8 import GaLoreAdamW
+from galore_fp8.optim.rules import RULES
 from galore_fp8.optim.rules.orthogonal import orthogonalize
 from tests.optim.toy import QUALITY, build, train
 from tests.support.accuracy import randn, relative_error
@@ -35,6 +36,7 @@ def expected_updates(grads, bases, *, rule="adam", residual=False, residual_shar
                 mean / (square.sqrt() + EPS) * (1 - BETA2 ** (done + 1)) ** 0.5 / (1 - BETA1 ** (done + 1))
             )
         else:
+            assert rule == "orthogonal", "a new rule needs its formula here"
             direction = orthogonalized(BETA1 * mean + (1 - BETA1) * low) * 0.2 * rows**0.5
         update = direction @ basis
         if residual:
@@ -63,8 +65,14 @@ def test_updates_follow_the_formulas(device, side, options):
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_so_does_a_stripe_of_whole_blocks(device, side):
-    check_updates(device, side, (400, 384), 128, QUALITY | {"residual_share": 0.666})
+def test_so_does_a_stripe_of_whole_blocks(real_device, side):
+    check_updates(real_device, side, (400, 384), 128, QUALITY | {"residual_share": 0.666})
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_runs_without_a_projection(device, side, rule):
+    check_updates(device, side, (24, 16), "full", {"rule": rule})
 
 
 def check_updates(device, side, shape, rank, options):
@@ -77,10 +85,11 @@ def check_updates(device, side, shape, rank, options):
         weights[0].grad = as_right(grad.flip(0).to(device) * 3)
         weights[1].grad = as_right(grad.to(device, copy=True))
         optimizer.step()
-        bases.append(as_right(optimizer.state[weights[1]][side]).double().cpu())
+        basis = torch.eye(shape[1]) if rank == "full" else as_right(optimizer.state[weights[1]][side])
+        bases.append(basis.double().cpu())
     expected = -0.05 * sum(expected_updates([grad.double() for grad in grads], bases, **options))
     # On a GPU, Newton-Schulz runs in fp16.
-    bound = 2e-2 if device.type == "cuda" and "rule" in options else 1e-5
+    bound = 2e-2 if device.type == "cuda" and options.get("rule") == "orthogonal" else 1e-5
     assert relative_error(as_right(weights[1]), expected) < bound
 
 
@@ -112,10 +121,10 @@ def test_gram_iteration_in_fp16_is_closer_than_muons_in_bf16(real_device, spectr
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_the_quality_rules_in_bf16_on_several_tiles(device, side):
+def test_the_quality_rules_in_bf16_on_several_tiles(real_device, side):
     shape = (272, 160) if side == "right" else (160, 272)
     results = []
-    for where, dtype in ((device, torch.bfloat16), ("cpu", torch.float32)):
+    for where, dtype in ((real_device, torch.bfloat16), ("cpu", torch.float32)):
         weights = [nn.Parameter(torch.zeros(shape, device=where, dtype=dtype)) for _ in range(2)]
         group = {"params": weights, "rank": 64, "refresh": "svd"}
         optimizer = GaLoreAdamW([group], stochastic_rounding=False, **QUALITY | {"residual_share": 0.4})

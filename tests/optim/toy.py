@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
+from galore_fp8 import GaLoreAdamW, galore_param_groups, project_gradients
 from tests.support.accuracy import randn
 
 QUALITY = {"rule": "orthogonal", "residual": True, "residual_share": 0.25}

@@ -6,12 +6,12 @@ import torch
 from galore_fp8.cli.main import main
 from galore_fp8.kernels.gemm import portable
 from galore_fp8.kernels.update.normalize import line_norms, unit_nesterov
-from galore_fp8.models import LlamaConfig
+from galore_fp8.models import Architecture
 from galore_fp8.smoke import checks, gemms, optimizer, preflight, run_check
 from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
 
 # Ragged widths and grouped-query attention.
-MODEL = LlamaConfig(
+MODEL = Architecture(
     vocab_size=264, hidden_size=96, intermediate_size=136, num_hidden_layers=1, num_attention_heads=4,
     num_key_value_heads=2,
 )  # fmt: skip

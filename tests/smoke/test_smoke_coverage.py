@@ -8,7 +8,7 @@ import torch
 
 from galore_fp8 import kernels
 from galore_fp8.kernels.dispatch import Tier
-from galore_fp8.models import LlamaConfig
+from galore_fp8.models import Architecture
 from galore_fp8.smoke import checks, run_check
 from galore_fp8.training.build import build
 from galore_fp8.training.step import Stepper
@@ -21,7 +21,7 @@ SIZES = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 1, 
 def launched_by_smoke(tier, fp8):
     with launches_on(tier) as names:
         for check in checks(fp8):
-            verdict = run_check(check, LlamaConfig(vocab_size=264, **SIZES), fp8, torch.device("cpu"))
+            verdict = run_check(check, Architecture(vocab_size=264, **SIZES), fp8, torch.device("cpu"))
             assert verdict.probe is not None, verdict.fault
     return names
 

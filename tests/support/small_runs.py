@@ -9,7 +9,7 @@ import torch
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.kernels.update.moments import Moments
-from galore_fp8.optim.shards import shard_of
+from galore_fp8.ops.weight import Weight
 from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.config import Config, nest
@@ -85,16 +85,16 @@ def losses(stepper, steps):
 
 def local_state(run):
     """A copy of this rank's weights, moments and bases."""
-    tensors = dict(run.owned.named_parameters()) | run.optimizer.export_state(run.owned)[0]
+    tensors = dict(run.model.named_parameters()) | run.optimizer.export_state(run.model)[0]
     return {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
 
 
 def joined(run, tensors):
     """Whole copies of tensors that are cut as the parameters that they are named after."""
-    params, whole = dict(run.owned.named_parameters()), {}
+    params, whole = dict(run.model.named_parameters()), {}
     for key, tensor in tensors.items():
         name, _, field = key.partition("/")
-        shard, copy = shard_of(params[name]), tensor.detach().to("cpu", copy=True)
+        shard, copy = Weight.of(params[name]).shard, tensor.detach().to("cpu", copy=True)
         replicated = shard is None or field in ("left", "right")
         whole[key] = copy if replicated else torch.cat(run.world.steps.gather(copy), shard.dim)
     return whole
@@ -103,7 +103,7 @@ def joined(run, tensors):
 def decoded_state(run):
     """The whole weights, moments and bases, with any 8-bit moments as floats."""
     state = local_state(run)
-    for name, _ in run.owned.named_parameters():
+    for name, _ in run.model.named_parameters():
         if coded := [state.pop(key) for key in list(state) if key.startswith(f"{name}/") and "_v1" in key]:
             state[f"{name}/exp_avg"], state[f"{name}/exp_avg_sq"] = Moments(*coded).to_float()
     return joined(run, state)

@@ -7,8 +7,7 @@ import torch
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.smoke import preflight, probe
-from galore_fp8.tools.estimate import OVERHEAD, estimate, model_without_data
-from galore_fp8.tools.sizes import Sizes
+from galore_fp8.tools.estimate import OVERHEAD, Sizes, estimate, model_without_data
 from galore_fp8.training.build import build
 from galore_fp8.training.step import Stepper
 
@@ -22,6 +21,7 @@ CASES = [
     "optim=galore",
     "optim=galore_quality model.dtype=bf16",
     "optim=galore_full",
+    "optim.rank=full model.dtype=bf16",
     "optim=adamw precision=bf16",
     "optim=galore_projected model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
 ]
@@ -76,10 +76,10 @@ def test_the_state_is_counted_as_the_optimizer_holds_it(case):
     run = build(config)
     Stepper(run)(1)
     sizes = Sizes(config, run.model_config)
-    assert sizes.weights == sum(param.nbytes for param in run.model.parameters())
-    assert sizes.gradients == sum(grad.nbytes for _, grad in run.optimizer.named_gradients(run.model))
+    assert sizes.held["weights"] == sum(param.nbytes for param in run.model.parameters())
+    assert sizes.held["gradients"] == sum(grad.nbytes for _, grad in run.optimizer.named_gradients(run.model))
     state, _ = run.optimizer.export_state(run.model)
-    assert sizes.moments + sizes.bases == pytest.approx(sum(t.nbytes for t in state.values()), rel=1e-3)
+    assert sizes.held["moments"] + sizes.held["bases"] == sum(t.nbytes for t in state.values())
 
 
 @pytest.mark.parametrize(("overrides", "gib"), [([], 23), (["optim.rank=256"], 18)])

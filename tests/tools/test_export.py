@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 from galore_fp8.cli.main import main
-from galore_fp8.models import Llama
+from galore_fp8.models import Decoder
 from galore_fp8.tools import evaluate as perplexity
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.checkpoint.saved import Checkpoint
@@ -86,7 +86,7 @@ def assert_transformers_4_can_read(folder):
 
 
 def our_logits(run_dir, tokens):
-    model = Llama(read_run(run_dir).model).requires_grad_(False)
+    model = Decoder(read_run(run_dir).model).requires_grad_(False)
     weights = find_checkpoint(run_dir).weights
     for name, param in model.named_parameters():
         param.copy_(weights[name])

@@ -5,12 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from galore_fp8.nn import FP8Linear
+from galore_fp8 import FP8Linear
 from galore_fp8.training import device as device_module
 from galore_fp8.training import graphs
-from galore_fp8.training.build import build, learning_rate
+from galore_fp8.training.build import build, describe, learning_rate
 from galore_fp8.training.evaluation import validation_loss
-from galore_fp8.training.monitor import flops_per_token
 from galore_fp8.training.step import Stepper
 from tests.support.runs import small_config
 
@@ -95,7 +94,28 @@ def test_validation_loss_weighs_a_short_last_batch_by_its_length(tmp_path):
 def test_flops_count_each_matrix_six_times(tmp_path):
     run = build(small_config(tmp_path, "model.num_key_value_heads=1"))
     weights = sum(module.weight.numel() for module in run.model.modules() if hasattr(module, "in_features"))
-    assert flops_per_token(run.model_config, 16) == 6 * weights + 12 * 2 * 32 * 16
+    assert run.model.flops_per_token(16) == 6 * weights + 12 * 2 * 32 * 16
+
+
+def test_weight_decay_spares_the_norms(tmp_path):
+    run = build(small_config(tmp_path, "optim.weight_decay=0.1", "optim.lr=0.5"))
+    before = copy.deepcopy(run.model.state_dict())
+    for parameter in run.model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    run.optimizer.step()
+    for name, parameter in run.model.named_parameters():
+        torch.testing.assert_close(parameter, before[name] * (1 if "norm" in name else 0.95))
+
+
+@pytest.mark.parametrize("rank", [4, 31])
+def test_the_log_gives_the_state_beside_adamws(rank, tmp_path, caplog):
+    stepper, _ = take_steps(small_config(tmp_path, "optim=galore_projected", f"optim.rank={rank}"), 1)
+    run = stepper.run
+    with caplog.at_level("INFO", "galore_fp8"):
+        describe(run)
+    state = sum(tensor.nbytes for tensor in run.optimizer.export_state(run.model)[0].values())
+    ratio = state / (8 * sum(parameter.numel() for parameter in run.model.parameters()))
+    assert f"{ratio:.2f} of AdamW's" in caplog.text and (ratio > 1) == (rank == 31)
 
 
 def test_a_gpu_without_fp8_trains_in_bf16_after_one_warning(tmp_path, monkeypatch, caplog):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from galore_fp8.kernels.fp8.quantize import widen
-from galore_fp8.ops import linear_group
+from galore_fp8.ops import linear
 from galore_fp8.training.step import Stepper
 from tests.support.accuracy import relative_error
 from tests.support.ranks import run_ranks
@@ -27,18 +27,18 @@ def gradients_both_ways(settings):
     stepper, clip, steps = Stepper(run), run.optimizer.clip_grad_norm_, []
 
     def gradients():
-        return joined(run, dict(run.optimizer.named_gradients(run.owned)))
+        return joined(run, dict(run.optimizer.named_gradients(run.model)))
 
     def compare_and_clip(limit):
         taken = gradients()
         run.optimizer.zero_grad(set_to_none=False)
-        with mock.patch.object(linear_group, "_all_alike", return_value=[]):
+        with mock.patch.object(linear, "_alike_stripes", return_value=[]):
             stepper._run_eagerly()
         steps.append((taken, gradients()))
         return clip(limit)
 
     run.optimizer.clip_grad_norm_ = compare_and_clip
-    with mock.patch.object(linear_group, "widen", side_effect=widen) as copies:
+    with mock.patch.object(linear, "widen", side_effect=widen) as copies:
         for step in range(1, 5):
             stepper(step)
     return steps, copies.call_count

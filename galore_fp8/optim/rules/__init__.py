@@ -1,7 +1,12 @@
-"""Update rules: how low-rank gradients become a direction. A new one is a file and a line here."""
+"""Update rules: how gradients become a direction. Each file here but `rule.py` is one, named as the file."""
 
-from galore_fp8.optim.rules.adam import Adam
-from galore_fp8.optim.rules.orthogonal import OrthogonalMomentum
+import pkgutil
+from importlib import import_module
+
 from galore_fp8.optim.rules.rule import Rule
 
-RULES: dict[str, type[Rule]] = {"adam": Adam, "orthogonal": OrthogonalMomentum}
+RULES: dict[str, type[Rule]] = {
+    module.name: import_module(f"{__name__}.{module.name}").RULE
+    for module in pkgutil.iter_modules(__path__)
+    if module.name != "rule"
+}

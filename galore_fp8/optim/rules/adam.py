@@ -1,6 +1,4 @@
-"""Adam in the subspace, as GaLore was published."""
-
-from collections.abc import Callable
+"""Adam: in a subspace, it is GaLore as published."""
 
 import torch
 from torch import Tensor
@@ -8,13 +6,10 @@ from torch import Tensor
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.update.adam import adam_direction
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
-from galore_fp8.optim.rules.rule import Storage
-from galore_fp8.optim.step import Step
+from galore_fp8.optim.rules.rule import Rotation, Rule, Step, Storage
 
 
-class Adam:
-    chunk_elements = 2**25
-
+class Adam(Rule):
     def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
         self.moments = Moments.zeros(shape, storage, device)
 
@@ -31,8 +26,11 @@ class Adam:
                 dense, self.moments[span], dense, betas=betas, eps=eps, gain=step.gain, seeds=step.seeds
             )
 
-    def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
+    def carry(self, index: int, rotate: Rotation, gain: Tensor | None) -> None:
         moments = self.moments[index]
         mean, square = load_moments(moments)
         mean = rotate(mean, 1)  # The old one goes before the second's temporaries come.
         store_moments(moments, mean, rotate(square, 2), gain)
+
+
+RULE = Adam

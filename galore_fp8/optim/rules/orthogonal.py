@@ -1,15 +1,11 @@
-"""Nesterov momentum in the subspace, orthogonalised as in Muon. It keeps no second moment."""
-
-from collections.abc import Callable
+"""Nesterov momentum, orthogonalised as in Muon. It keeps no second moment."""
 
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.stacks import assign_unless_skipped
 from galore_fp8.kernels.update.normalize import rescale, unit_nesterov
-from galore_fp8.optim.rules.rule import Storage
-from galore_fp8.optim.shards import Shard
-from galore_fp8.optim.step import Step
+from galore_fp8.ops.weight import Shard
+from galore_fp8.optim.rules.rule import Rule, Step
 
 # Muon's quintic: five rounds take singular values from about 0.002 and up to between 0.7 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
@@ -18,17 +14,14 @@ _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 _ROUNDS, _SMALL_ROUNDS, _SMALL_RANK = (3, 2), (2, 2, 1), 64
 
 
-class OrthogonalMomentum:
+class OrthogonalMomentum(Rule):
     # Products with an r × r result fill a GPU only several at a time.
     chunk_elements = 3 * 2**25
 
-    def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
-        # One BF16 moment is as small as Adam's two in 8 bits.
-        dtype = storage if isinstance(storage, torch.dtype) else torch.bfloat16
-        self.momentum = torch.zeros(shape, dtype=dtype, device=device)
-
-    def tensors(self, index: int) -> dict[str, Tensor]:
-        return {"exp_avg": self.momentum[index]}
+    @staticmethod
+    def workspace(rows: int, columns: int) -> int:
+        """The momentum twice and six Gram matrices, in 16 bits."""
+        return 2 * (2 * rows * columns + 6 * min(rows, columns) ** 2)
 
     def rate_factor(self, step: Step) -> float:
         # An orthonormal matrix has entries of RMS 1/√(its longer side).
@@ -38,15 +31,11 @@ class OrthogonalMomentum:
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
         # At unit norm fp16's range is enough, and the Gram matrices need the three bits that BF16 lacks.
         dtype = torch.float16 if grad.is_cuda else torch.float32
-        beta, join_norms = step.group["betas"][0], None if step.shard is None else step.shard.norm
+        beta = step.group["betas"][0]
         unit = unit_nesterov(
-            grad, self.momentum[span], dtype, beta=beta, gain=step.gain, join_norms=join_norms
+            grad, self.momentum[span], dtype, beta=beta, gain=step.gain, join_norms=step.join_norms
         )
         rescale(orthogonalize(unit, step.shard), out=grad)
-
-    def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
-        momentum = self.momentum[index]
-        assign_unless_skipped(momentum, rotate(momentum.float(), 1), gain)
 
 
 def orthogonalize(stack: Tensor, shard: Shard | None = None) -> Tensor:
@@ -81,3 +70,6 @@ def _polynomial(gram: Tensor) -> Tensor:
     polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
     polynomial.diagonal(dim1=1, dim2=2).add_(_LINEAR)
     return polynomial
+
+
+RULE = OrthogonalMomentum

@@ -1,33 +1,105 @@
-"""What an update rule provides."""
+"""What an update rule is given, and what it provides."""
 
+import abc
+import hashlib
+import math
 from collections.abc import Callable
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from galore_fp8.optim.step import Step
+from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.stacks import assign_unless_skipped
+from galore_fp8.ops.weight import Shard
+from galore_fp8.optim.options import Group
 
 Storage = torch.dtype | Literal["8bit"]
+Rotation = Callable[[Tensor, int], Tensor]
 
 
-class Rule(Protocol):
-    """The state and the arithmetic of one rule, for a stack [n, a, b] of low-rank gradients."""
+def derive_seed(*parts: int) -> int:
+    """A 31-bit seed that depends on `parts` alone, so that replicas and resumed runs draw alike."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little") >> 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """Step number `count`, from 1, of some parameters of `group`.
+
+    Attributes:
+        gain: An fp32 device scalar that multiplies the gradients, or None for 1. If it is not finite the
+            step must change nothing.
+        streams: int32 [n], the parameters' positions in the optimizer.
+        shard: How the first of them is cut, if it is. A rule's matrices are all cut alike.
+    """
+
+    group: Group
+    count: int
+    gain: Tensor | None
+    streams: Tensor
+    shard: Shard | None = None
+
+    @property
+    def rate(self) -> float:
+        return float(self.group["lr"]) * self.group["scale"]
+
+    @property
+    def bias_correction(self) -> float:
+        beta1, beta2 = self.group["betas"]
+        return (
+            math.sqrt(1 - beta2**self.count) / (1 - beta1**self.count) if self.group["correct_bias"] else 1.0
+        )
+
+    @property
+    def decay(self) -> float:
+        return float(self.group["lr"]) * self.group["weight_decay"]
+
+    @property
+    def seeds(self) -> Seeds | None:
+        if not self.group["stochastic_rounding"]:
+            return None
+        return Seeds(derive_seed(self.group["seed"], self.count), self.streams)
+
+    @property
+    def join_norms(self) -> Callable[[Tensor], Tensor] | None:
+        """What turns norms of this rank's shards into those of the wholes."""
+        return None if self.shard is None else self.shard.norm
+
+
+class Rule(abc.ABC):
+    """The state and arithmetic of one rule, for a stack [n, a, b] of gradients. It never sees a basis.
+
+    As it stands, the state is one `momentum`.
+    """
 
     # How many elements `direction` may be given at once: fewer, the more temporaries it makes.
-    chunk_elements: int
+    chunk_elements = 2**25
 
     def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
-        """Allocate the state, as zeros."""
+        """Allocate the state, as zeros. One BF16 moment is as small as Adam's two in 8 bits."""
+        dtype = storage if isinstance(storage, torch.dtype) else torch.bfloat16
+        self.momentum = torch.zeros(shape, dtype=dtype, device=device)
+
+    @staticmethod
+    def workspace(rows: int, columns: int) -> int:
+        """The bytes of `direction`'s temporaries for each matrix, for the estimate of memory."""
+        return 0
 
     def tensors(self, index: int) -> dict[str, Tensor]:
         """Live views of the state of one matrix."""
+        return {"exp_avg": self.momentum[index]}
 
     def rate_factor(self, step: Step) -> float:
         """What multiplies the learning rate, for this step's direction."""
+        return 1.0
 
+    @abc.abstractmethod
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
         """Advance the matrices `span`, and overwrite `grad`, which may be strided, with the direction."""
 
-    def carry(self, index: int, rotate: Callable[[Tensor, int], Tensor], gain: Tensor | None) -> None:
+    def carry(self, index: int, rotate: Rotation, gain: Tensor | None) -> None:
         """Move one matrix's state into a new basis. `rotate(x, p)` moves an fp32 moment of order p."""
+        momentum = self.momentum[index]
+        assign_unless_skipped(momentum, rotate(momentum.float(), 1), gain)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.nn import GroupedFP8Linear
+from galore_fp8 import GroupedFP8Linear
 from galore_fp8.tools.bench.rivals import OURS, Row, measure, normal
 
 # Uneven, as a router's are, but multiples of 16: torch's weight gradient needs aligned groups.

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.bases import BasisRequest, find_bases
 from galore_fp8.tools.bench.rivals import OURS, Row, timed_row
 from galore_fp8.tools.bench.timing import now
@@ -33,8 +34,10 @@ def run(device: torch.device, *, quick: bool = False) -> list[Row]:
 
 def _measure(rows: int, columns: int, rank: int, dtype: torch.dtype, count: int, device: torch.device) -> Row:
     grad = _gradient(rows, columns, device).to(dtype)
-    ours = BasisRequest([grad] * count, [grad] * count, list(range(count)), rank, "right", "subspace")
-    exact = BasisRequest([grad], [grad], [0], rank, "right", "svd")
+    ours = BasisRequest(
+        [Weight.of(grad)] * count, [grad] * count, list(range(count)), rank, "right", "subspace"
+    )
+    exact = BasisRequest([Weight.of(grad)], [grad], [0], rank, "right", "svd")
     find_bases(ours)
     # This loads the solver, at a fraction of the cost.
     find_bases(replace(exact, grads=[grad[:256, :128]]))

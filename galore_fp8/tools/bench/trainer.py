@@ -14,8 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from galore_fp8.nn import convert_to_fp8
-from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
+from galore_fp8 import GaLoreAdamW, convert_to_fp8, galore_param_groups, project_gradients
 from galore_fp8.tools.bench.galore_peer import import_galore_torch
 from galore_fp8.tools.bench.timing import now
 

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from galore_fp8.optim.shards import Shard
+from galore_fp8.ops.weight import Shard
 from galore_fp8.training.folder import CHECKPOINTS, checkpoint_folders
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.update.moments import Moments
+from galore_fp8.ops.weight import Shard, Weight
 from galore_fp8.optim.bases import Bases
-from galore_fp8.optim.shards import Shard, shard_of, whole_shape
 from galore_fp8.training.checkpoint.saved import Checkpoint, LazyMapping, join
 from galore_fp8.training.parallel import Parallel, World
 
@@ -34,12 +34,12 @@ class Share:
 
 
 def capture(parallel: Parallel) -> Share:
-    world, params = parallel.world, dict(parallel.owned.named_parameters())
-    state, meta = parallel.optimizer.export_state(parallel.owned)
+    world, params = parallel.world, dict(parallel.model.named_parameters())
+    state, meta = parallel.optimizer.export_state(parallel.model)
     tensors, split, loads = {}, {}, [0] * world.size
     for key, tensor in (params | state).items():
         name, _, field = key.partition("/")
-        shard = shard_of(params[name])
+        shard = Weight.of(params[name]).shard
         if shard is not None and field not in Bases._fields:
             tensors[key], split[key] = tensor, 0 if field in _CODED[2:] else shard.dim
             continue
@@ -53,18 +53,18 @@ def capture(parallel: Parallel) -> Share:
 
 @torch.no_grad()
 def restore(saved: Checkpoint, parallel: Parallel) -> None:
-    params = dict(parallel.owned.named_parameters())
+    params = dict(parallel.model.named_parameters())
     if odd := sorted(params.keys() ^ saved.weights.keys()):
         raise ValueError(f"{odd[0]} is only in {'the model' if odd[0] in params else saved.path}")
     for name, param in params.items():
-        if saved.shape(name) != (shape := tuple(whole_shape(param))):
+        if saved.shape(name) != (shape := tuple(Weight.of(param).shape)):
             raise ValueError(
                 f"{name} has shape {saved.shape(name)} in {saved.path}, but {shape} in the model"
             )
     for name, param in params.items():
-        param.copy_(saved.read(name, shard_of(param)))
+        param.copy_(saved.read(name, Weight.of(param).shard))
     state = LazyMapping(saved.keys, _state_reader(saved, params))
-    parallel.optimizer.import_state(parallel.owned, state, saved.manifest["optimizer"])
+    parallel.optimizer.import_state(parallel.model, state, saved.manifest["optimizer"])
     for key, generator in _generators(parallel.world).items():
         if key in state:
             generator.set_state(saved.read(key).clone())
@@ -80,13 +80,13 @@ def _generators(world: World) -> dict[str, torch.Generator]:
 def _state_reader(saved: Checkpoint, params: dict[str, Any]) -> Callable[[str], Tensor]:
     @functools.lru_cache(maxsize=1)
     def coded(name: str) -> dict[str, Tensor]:
-        return _coded_moments(saved, name, shard_of(params[name])).tensors()
+        return _coded_moments(saved, name, Weight.of(params[name]).shard).tensors()
 
     def read(key: str) -> Tensor:
         name, _, field = key.partition("/")
         if field in _CODED:
             return coded(name)[field]
-        return saved.read(key, None if field in Bases._fields else shard_of(params[name]))
+        return saved.read(key, None if field in Bases._fields else Weight.of(params[name]).shard)
 
     return read
 

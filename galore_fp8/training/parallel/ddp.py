@@ -1,20 +1,21 @@
-"""Data parallelism: every rank has the whole model, and gradients are averaged where they lie.
+"""Data parallelism: every rank has the whole model, and gradients are summed where they lie.
 
 torch's DistributedDataParallel does not fit. It copies gradients into buckets of the model's size, and it
 learns of them from hooks that never fire for a gradient that backward projects or writes in place.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from galore_fp8.ops.subspace import subspace_of
-from galore_fp8.optim import GaLoreAdamW
-from galore_fp8.training.parallel.base import Parallel
-from galore_fp8.training.parallel.bases import SharedBases
+from galore_fp8.ops.weight import Role, Weight
+from galore_fp8.optim.bases import Bases, BasisRequest, find_bases
+from galore_fp8.optim.optimizer import GaLoreAdamW
+from galore_fp8.training.parallel.strategy import Parallel, Wire
 
 
 class DataParallel(Parallel):
@@ -25,8 +26,9 @@ class DataParallel(Parallel):
     def connect(self, optimizer: GaLoreAdamW) -> None:
         super().connect(optimizer)
         optimizer.find_bases = SharedBases(self.wire, self.world.rank)
-        self._trained = {param for group in optimizer.param_groups for param in group["params"]}
-        self._sending: dict[Tensor, tuple[Tensor, Any]] = {}
+        self._replicated = [weight for weight in self.model.weights() if weight.shard is None]
+        self._head = [weight for weight in self._replicated if weight.role is Role.HEAD]
+        self._sending: dict[Weight, Any] = {}
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -42,33 +44,62 @@ class DataParallel(Parallel):
         self.model.after_layer_backward = self._send_layer
 
     def _send_layer(self, index: int) -> None:
-        head = self.model.lm_head.weight
-        if head is not self.model.model.embed_tokens.weight:
-            self._send([head])
-        self._send(self.model.model.layers[index].parameters())
+        self._send([*self._head, *map(Weight.of, self.model.model.layers[index].parameters())])
 
-    def _send(self, params: Iterable[Tensor]) -> None:
-        for param in params:
-            if param.dim() > 1 and param not in self._sending and (grad := self._gradient(param)) is not None:
-                self._sending[param] = grad, self.wire.all_reduce(grad, async_op=True)
+    def _send(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
+            waits = weight.role is not Role.OTHER and weight not in self._sending
+            if waits and (grad := self._gradient(weight)) is not None:
+                self._sending[weight] = self.wire.all_reduce(grad, async_op=True)
 
     @torch.no_grad()
     def _finish(self) -> None:
-        params = list(self.model.parameters())
-        self._send(params)
-        # The norms' gradients are too small to be worth a collective each.
-        vectors = [
-            grad for param in params if param.dim() == 1 and (grad := self._gradient(param)) is not None
-        ]
-        if vectors:
+        self._send(self._replicated)
+        # The gradients of norms and biases are too small to be worth a collective each.
+        small = (self._gradient(weight) for weight in self._replicated if weight.role is Role.OTHER)
+        if vectors := [grad for grad in small if grad is not None]:
             summed = self.wire.sum(torch.cat(vectors))
             torch._foreach_copy_(vectors, summed.split([len(vector) for vector in vectors]))
-        for _, work in self._sending.values():
+        for work in self._sending.values():
             work.wait()
-        torch._foreach_div_([grad for grad, _ in self._sending.values()] + vectors, self.world.size)
 
-    def _gradient(self, param: Tensor) -> Tensor | None:
-        subspace = subspace_of(param)
-        if param not in self._trained or (subspace is not None and subspace.paused):
-            return None
-        return self.optimizer.gradient_of(param)
+    def _gradient(self, weight: Weight) -> Tensor | None:
+        return self.optimizer.gradient_of(weight.param) if weight.learns and weight.shard is None else None
+
+
+class SharedBases:
+    """A `BasisFinder` that deals the matrices out to the ranks in turn, and broadcasts what they find.
+
+    Besides sharing the work, this keeps replicas identical even if their solvers round differently.
+    """
+
+    def __init__(self, wire: Wire, rank: int) -> None:
+        self.wire, self.rank = wire, rank
+        self._dealt = 0
+
+    def __call__(self, request: BasisRequest) -> Bases:
+        count, first = len(request.weights), request.weights[0]
+        owners = [(self._dealt + i) % self.wire.ranks for i in range(count)]
+        self._dealt += count
+        grads = {}
+        for i, owner in enumerate(owners):
+            shard = request.weights[i].shard
+            grad = request.grads[i] if shard is None else shard.join(request.grads[i])
+            if owner == self.rank:
+                grads[i] = grad
+
+        rows, columns = first.shape
+        bases = Bases(
+            None if request.side == "right" else first.param.new_empty(count, rows, request.rank),
+            None if request.side == "left" else first.param.new_empty(count, request.rank, columns),
+        )
+        # One at a time, since a batched solver's rounding may depend on what else is in the batch.
+        for i, grad in grads.items():
+            single = dataclasses.replace(request, weights=[first], grads=[grad], seeds=[request.seeds[i]])
+            for stack, found in bases.pairs(find_bases(single)):
+                stack[i] = found[0]
+        for i, owner in enumerate(owners):
+            for basis in bases.select(i):
+                if basis is not None:
+                    self.wire.broadcast(basis, owner)
+        return bases

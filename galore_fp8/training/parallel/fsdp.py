@@ -1,155 +1,208 @@
-"""FSDP2: every rank keeps a slice of each weight, and of its optimizer state.
+"""Fully sharded data parallelism: every rank keeps a part of each matrix, and of its optimizer state.
 
-Each low-rank matrix is cut along the dimension that GaLore does not project (see `optim.shards`). The
-optimizer never meets a DTensor: it gets a twin of the model whose parameters are the local slices.
+A `Weight` gathers itself when a GEMM asks for it, and scatters each gradient that it is handed. torch's
+FSDP2 does not fit: it cuts columns only evenly, and scatters only what it finds in `.grad`, where R never is.
 """
 
 import contextlib
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard as Placement
+from torch import Tensor
 
-from galore_fp8.kernels.language import ceil_div
-from galore_fp8.models import Llama
-from galore_fp8.optim import GaLoreAdamW, galore_param_groups
-from galore_fp8.optim.options import SIDES
-from galore_fp8.optim.shards import Shard, attach_shard
-from galore_fp8.training.parallel.base import Initializer, Parallel
-from galore_fp8.training.parallel.bases import SharedBases
-from galore_fp8.training.parallel.fp8_gather import FP8Gather
-from galore_fp8.training.parallel.scatter import ProjectedScatter
-from galore_fp8.training.parallel.wire import Wire
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, SQUARE_BLOCK
+from galore_fp8.models import Decoder
+from galore_fp8.ops.weight import Role, Shard, Weight
+from galore_fp8.optim.projection import side_of
+from galore_fp8.training.parallel.ddp import DataParallel
 from galore_fp8.training.parallel.world import World, ensure_process_group
 
+logger = logging.getLogger(__name__)
 
-class FullySharded(Parallel):
-    """A layer is gathered for each forward and backward, and its gradients are scattered after each."""
+# Gradients on their way. Each holds a whole matrix's memory, and hides behind the GEMMs that follow it.
+_IN_FLIGHT = 3
 
-    allows_graphs = False
 
-    def __init__(self, world: World, *, fp8: bool, proj_type: str | None) -> None:
+class FullySharded(DataParallel):
+    """Two layers are whole at a time: the one in use, and the next in the direction of travel.
+
+    Norms and biases are too small to cut, so every rank has them, as under `DataParallel`.
+
+    Args:
+        proj_type: The optimizer's, or None if it does not care how the matrices are cut.
+    """
+
+    def __init__(self, world: World, model: Decoder, *, fp8: bool, proj_type: str | None) -> None:
+        # Copies of every gathered weight would undo the sharding.
+        super().__init__(world, model, reuse_weights=False)
         if proj_type == "full":
             raise ValueError(
                 "parallel=fsdp cuts a matrix along the side that is not projected, and optim.proj_type=full "
                 "leaves none; use another proj_type, or parallel=ddp"
             )
-        # Copies of every gathered weight would undo the sharding.
-        super().__init__(world, reuse_weights=False)
-        self._fp8, self._proj_type = fp8, proj_type
+        layer_of = {
+            id(param): i for i, layer in enumerate(model.model.layers) for param in layer.parameters()
+        }
+        self._parts: dict[int | None, list[_Part]] = {}
+        for weight in model.weights():
+            if weight.role is not Role.OTHER:
+                is_matrix, layer = weight.role is Role.MATRIX, layer_of.get(id(weight.param))
+                by_columns = (
+                    is_matrix and proj_type is not None and side_of(weight.shape, proj_type) == "left"
+                )
+                weight.shard = part = self._cut(weight, int(by_columns), layer, fp8 and is_matrix)
+                self._parts.setdefault(layer, []).append(part)
+        self._layer: int | None = None
+        self._scattering: deque[tuple[Any, Tensor, Tensor, Tensor]] = deque()
+        ensure_process_group(world)
+        if fp8:
+            coded = [
+                part.in_fp8 for layer, parts in self._parts.items() if layer is not None for part in parts
+            ]
+            logger.info(
+                "FSDP gathers %d of %d matrices as FP8: those whose shards are whole 128×128 blocks",
+                sum(coded),
+                len(coded),
+            )
 
-    def place(self, model: Llama, initialize: Initializer) -> nn.Module:
-        shards = self._plan(model)
-        self.model, self.owned = model, copy.deepcopy(model)
-        ensure_process_group(self.world)
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
-        # One layer at a time, so that the whole model is never on one rank.
-        for unit in [*model.model.layers, model]:
-            self._shard_unit(unit, mesh, shards, initialize)
-
-        self._local: dict[Any, nn.Parameter] = {}
-        twins: dict[Tensor, nn.Parameter] = {}
-        for (name, twin), sharded in zip(self.owned.named_parameters(), model.parameters(), strict=True):
-            local = nn.Parameter(sharded.detach().to_local(), sharded.requires_grad)  # type: ignore[attr-defined]
-            attach_shard(local, shards[name])
-            self._local[sharded] = twins[twin] = local
-        _replace_parameters(self.owned, twins)
-        self._gather = FP8Gather(model, self._local if self._fp8 else {}, self.wire)
-        return self.owned
-
-    def connect(self, optimizer: GaLoreAdamW) -> None:
-        super().connect(optimizer)
-        optimizer.find_bases = SharedBases(self.wire, self.world.rank)
-        self._scatter = ProjectedScatter(self.model, self.owned, self.wire)
+    def _cut(self, weight: Weight, dim: int, layer: int | None, fp8: bool) -> "_Part":
+        size, ranks, rank = weight.shape[dim], self.world.size, self.world.rank
+        if size < ranks:
+            raise ValueError(
+                f"parallel=fsdp would leave a rank none of the {size} {('rows', 'columns')[dim]} of "
+                f"{weight.name}; use fewer ranks than {ranks}, or parallel=ddp"
+            )
+        lengths = [size // ranks + (each < size % ranks) for each in range(ranks)]
+        in_fp8 = fp8 and size % (BLOCK * ranks) == 0 and weight.shape[1 - dim] % BLOCK == 0
+        place = (weight.shape, dim, sum(lengths[:rank]), lengths[rank], lengths[0])
+        return _Part(*place, self, weight.param, lengths, layer, in_fp8)
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        self.owned.zero_grad()
-        with self._gather.quantized():
+    def _weights_at_rest(self) -> Iterator[None]:
+        """The model may run only in here. The embedding and the head stay whole throughout."""
+        parts = [part for parts in self._parts.values() for part in parts]
+        self._quantize([part for part in parts if part.in_fp8])
+        for part in self._parts[None]:
+            part.request()
+        try:
             yield
-        self._scatter.finish()
-        for sharded, local in self._local.items():
-            if sharded.grad is not None:
-                local.grad, sharded.grad = sharded.grad.to_local(), None
+            self.receive_gradients(0)
+        finally:
+            self._layer = None
+            self._scattering.clear()
+            for part in parts:
+                part.release()
+                part.codes = part.scales = None
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        with torch.no_grad(), self._gather.quantized():
-            yield
-        # FSDP keeps the root's parameters gathered for a backward, and would use them again when stale.
-        self.model.reshard()  # type: ignore[operator]
+    def reach(self, layer: int | None) -> None:
+        """Say that `layer` is in use. Every rank reaches the layers in the same order."""
+        if layer is None or layer == self._layer:
+            return
+        direction = -1 if self._layer == layer + 1 else 1
+        ahead = layer + direction if layer + direction in self._parts else layer - direction
+        self._layer = layer
+        for index in self._parts.keys() - {None, layer, ahead}:
+            for part in self._parts[index]:
+                part.release()
+        for part in self._parts[layer] + self._parts.get(ahead, []):
+            part.request()
 
-    def _plan(self, model: Llama) -> dict[str, Shard]:
-        """This rank's slice of each parameter, as FSDP will cut it."""
-        ranks, shards = self.world.size, {}
-        low_rank = set(galore_param_groups(model, None)[0]["params"]) if self._proj_type else set()
-        for name, param in model.named_parameters():
-            dim = 0
-            if self._proj_type and param in low_rank:
-                dim = int(SIDES[self._proj_type][param.shape[0] < param.shape[1]] == "left")
-            size, lines = param.shape[dim], ("rows", "columns")[dim]
-            if param in low_rank and size % ranks:
-                raise ValueError(
-                    f"parallel=fsdp cannot cut the {size} {lines} of {name} into {ranks} equal parts, as "
-                    "GaLore needs; use a number of ranks that divides it, or parallel=ddp"
-                )
-            length = ceil_div(size, ranks)
-            if length * (ranks - 1) >= size:
-                raise ValueError(
-                    f"parallel=fsdp would leave a rank none of the {size} {lines} of {name}; "
-                    f"use fewer ranks than {ranks}, or parallel=ddp"
-                )
-            start = length * self.world.rank
-            shards[name] = Shard(param.shape, dim, start, min(length, size - start), self.wire.sum)
-        return shards
+    def send_gradient(self, outgoing: Tensor, total: Tensor) -> None:
+        """`outgoing` has a padded part for each rank. The sum of this rank's is for `total`."""
+        self.receive_gradients(_IN_FLIGHT - 1)
+        received = torch.empty_like(outgoing[0])
+        work = self.wire.reduce_scatter(received, outgoing.flatten(0, 1), async_op=True)
+        self._scattering.append((work, outgoing, received, total))
 
-    def _shard_unit(
-        self, unit: nn.Module, mesh: DeviceMesh, shards: dict[str, Shard], initialize: Initializer
-    ) -> None:
-        missing = [param for param in unit.parameters() if param.is_meta]
-        device = self.world.device
-        _replace_parameters(
-            unit, {p: nn.Parameter(torch.empty_like(p, device=device), p.requires_grad) for p in missing}
-        )
-        initialize(self.model)
-        dims = {param: shards[name].dim for name, param in self.model.named_parameters()}
-        sharded: Any = fully_shard(unit, mesh=mesh, shard_placement_fn=lambda param: Placement(dims[param]))
-        sharded.set_custom_all_gather(_AllGather(self.wire))
-        sharded.set_custom_reduce_scatter(_ReduceScatter(self.wire))
+    @torch.no_grad()
+    def receive_gradients(self, leaving: int) -> None:
+        while len(self._scattering) > leaving:
+            work, _, received, total = self._scattering.popleft()
+            work.wait()
+            total += received[: total.shape[0], : total.shape[1]]
 
-
-def _replace_parameters(root: nn.Module, replacements: Mapping[Any, nn.Parameter]) -> None:
-    """Tied parameters stay tied."""
-    for module in root.modules():
-        for name, param in list(module.named_parameters(recurse=False)):
-            setattr(module, name, replacements.get(param, param))
+    @torch.no_grad()
+    def _quantize(self, parts: "list[_Part]") -> None:
+        """A shard of whole blocks has the codes and scales of the whole weight. The scales go at once."""
+        if not parts:
+            return
+        coded = [quantize(part.param, SQUARE_BLOCK) for part in parts]
+        mine = torch.cat([each.scale.flatten() for each in coded])
+        everyone = mine.new_empty(self.wire.ranks, len(mine))
+        self.wire.all_gather(everyone.view(-1), mine)
+        scales = everyone.split([each.scale.numel() for each in coded], dim=1)
+        for part, each, scale in zip(parts, coded, scales, strict=True):
+            part.codes = each.data.view(torch.uint8)  # Gloo refuses float8.
+            part.scales = torch.cat(scale.unflatten(1, each.scale.shape).unbind(), part.dim)
 
 
-class _Collective:
-    """FSDP's own collectives, sent through the wire so that they are counted."""
+@dataclass(eq=False)
+class _Part(Shard):
+    """The ranks' parts differ in length by one at most, and travel padded to the longest."""
 
-    def __init__(self, wire: Wire) -> None:
-        self.wire = wire
+    strategy: FullySharded
+    param: Tensor
+    lengths: list[int]
+    layer: int | None
+    in_fp8: bool
+    codes: Tensor | None = None
+    scales: Tensor | None = None
+    _arriving: tuple[Any, Tensor] | None = None
+    _gathered: Tensor | None = None
 
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(tuple(size), dtype=dtype, device=device)
+    def request(self) -> None:
+        if self._arriving is None and self._gathered is None:
+            self._arriving = self._start_gathering(self.param if self.codes is None else self.codes)
 
+    def release(self) -> None:
+        if self._arriving is not None:
+            self._arriving[0].wait()
+        self._arriving = self._gathered = None
 
-class _AllGather(_Collective):
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
-    ) -> Any:
-        return self.wire.all_gather(output_tensor, input_tensor, async_op)
+    @torch.no_grad()
+    def gather(self) -> Tensor:
+        self.strategy.reach(self.layer)
+        if self._gathered is None:
+            assert self._arriving is not None, "a sharded model runs only in a step or an evaluation"
+            self._gathered, self._arriving = self._joined(*self._arriving), None
+            if self.scales is not None:
+                # Widened, they need no second kind of operand: quantizing gives back the same codes.
+                self._gathered = self._gathered.view(E4M3).to(self.param.dtype)
+                blocks = self._gathered.view(len(self.scales), BLOCK, -1, BLOCK)
+                blocks.mul_(self.scales[:, None, :, None])
+        return self._gathered
 
+    def join(self, part: Tensor) -> Tensor:
+        return self._joined(*self._start_gathering(part))
 
-class _ReduceScatter(_Collective):
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
-    ) -> Any:
-        return self.wire.reduce_scatter(output_tensor, input_tensor, op, async_op)
+    def scatter(self, gradient: Tensor, total: Tensor) -> None:
+        if self.lengths[-1] == self.longest:
+            outgoing = gradient.unflatten(self.dim, (len(self.lengths), -1)).movedim(self.dim, 0).contiguous()
+        else:
+            outgoing = torch.stack([self._padded(part) for part in gradient.split(self.lengths, self.dim)])
+        self.strategy.send_gradient(outgoing, total)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self.strategy.wire.sum(tensor)
+
+    def _padded(self, part: Tensor) -> Tensor:
+        missing = self.longest - part.shape[self.dim]
+        padding = (0, missing) if self.dim else (0, 0, 0, missing)
+        return torch.nn.functional.pad(part, padding) if missing else part.contiguous()
+
+    def _start_gathering(self, part: Tensor) -> tuple[Any, Tensor]:
+        padded = self._padded(part.detach())
+        parts = padded.new_empty(len(self.lengths), *padded.shape)
+        return self.strategy.wire.all_gather(parts.flatten(0, 1), padded, async_op=True), parts
+
+    def _joined(self, work: Any, parts: Tensor) -> Tensor:
+        work.wait()
+        if self.lengths[-1] == self.longest:
+            return parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        pieces = [part.narrow(self.dim, 0, length) for part, length in zip(parts, self.lengths, strict=True)]
+        return torch.cat(pieces, self.dim)

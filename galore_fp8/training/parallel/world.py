@@ -89,11 +89,10 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def mean(self, tensor: Tensor) -> Tensor:
-        """Average a tensor on `device` over the ranks, in place."""
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add a tensor on `device` up over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
-            tensor.div_(self.size)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:

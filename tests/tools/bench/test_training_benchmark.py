@@ -12,8 +12,7 @@ from galore_fp8.tools.bench.training.plan import CONTENDERS, WORKLOADS
 from galore_fp8.tools.bench.training.processes import run_jobs
 from galore_fp8.tools.bench.training.profile import Kernel, summarize
 from galore_fp8.tools.bench.training.speed import speed
-from galore_fp8.training.build import build, model_config
-from galore_fp8.training.monitor import flops_per_token
+from galore_fp8.training.build import build, model_config, outline_model
 from galore_fp8.training.step import Stepper
 
 SMALL = ["model.hidden_size=32", "model.intermediate_size=64", "train.seq_len=8"]
@@ -110,7 +109,9 @@ def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
     config = job("7b:full").config
     model = model_config(config, 32000)
     least = floors(config, model, Ceilings(1.0, 1.0, 1.0))
-    assert least["layer GEMMs"] + least["head GEMMs"] == 32768 * flops_per_token(model, seq_len=0)
+    assert least["layer GEMMs"] + least["head GEMMs"] == 32768 * outline_model(
+        config, model, "fp8"
+    ).flops_per_token(0)
 
 
 def test_new_figures_replace_old_ones_but_a_crash_does_not():

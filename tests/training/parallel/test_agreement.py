@@ -12,6 +12,7 @@ from tests.support.ranks import run_ranks
 from tests.support.small_runs import DDP, FSDP, assert_identical, joined, local_state, losses, small_run
 
 FULL = {"optim.gradient": "full"}
+UNEVEN = {"model.intermediate_size": 45}
 VARIANTS = {
     "projected": {},
     "full": FULL,
@@ -22,15 +23,23 @@ VARIANTS = {
     "reversed sides": {"optim.proj_type": "reverse_std", "optim.rule": "orthogonal", "optim.rank": 12},
     "tied and recomputed": {"model.tie_word_embeddings": True, "model.activation_checkpointing": True},
     "unfused": {"model.fused": False},
+    "uneven": UNEVEN | {"optim.rule": "orthogonal", "optim.residual": True},
+    "uneven at full rank": UNEVEN | {"optim.rule": "orthogonal", "optim.rank": "full"},
+    "uneven adamw": UNEVEN | {"optim.method": "adamw"},
+    "spans": {"model.activation_checkpointing": True, "model.checkpoint_span": 2},
 }
-# Of every variant on two ranks, and the first two on four.
+# Of every variant on two ranks, and some on four.
 CASES = [
     (size, strategy, name)
     for strategy in ("ddp", "fsdp")
-    for size, names in {2: VARIANTS, 4: ["projected", "full"]}.items()
+    for size, names in {2: VARIANTS, 4: ["projected", "full", "uneven"]}.items()
     for name in names
 ]
 every_case = pytest.mark.parametrize("size, strategy, name", CASES)
+
+
+def is_replicated(key):
+    return key.endswith(("/left", "/right")) or "norm" in key
 
 
 def observe(settings):
@@ -40,7 +49,7 @@ def observe(settings):
     clip = run.optimizer.clip_grad_norm_
 
     def record_and_clip(limit):
-        gradients.append(joined(run, dict(run.optimizer.named_gradients(run.owned))))
+        gradients.append(joined(run, dict(run.optimizer.named_gradients(run.model))))
         energies.append(float(run.optimizer.energy_kept() or 0))
         return clip(limit)
 
@@ -93,7 +102,7 @@ def test_losses_are_those_of_one_process_across_refreshes(size, strategy, name):
 @every_case
 def test_what_ranks_have_in_common_is_identical(size, strategy, name):
     first, *others = (rank[strategy, name]["state"] for rank in observed(size))
-    common = [key for key in first if strategy == "ddp" or key.endswith(("/left", "/right"))]
+    common = [key for key in first if strategy == "ddp" or is_replicated(key)]
     for other in others:
         assert_identical({key: first[key] for key in common}, {key: other[key] for key in common})
 
@@ -104,7 +113,7 @@ def test_fsdp_divides_weights_and_moments_among_the_ranks(size):
         observed(0)["projected"]["state"],
         [r["fsdp", "projected"]["state"] for r in observed(size)],
     )
-    for key in (key for key in whole if not key.endswith(("/left", "/right"))):
+    for key in (key for key in whole if not is_replicated(key)):
         assert sum(part[key].numel() for part in parts) == whole[key].numel()
         assert max(part[key].numel() for part in parts) < 1.1 * whole[key].numel() / size
 

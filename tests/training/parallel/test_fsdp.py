@@ -5,9 +5,11 @@ import functools
 import pytest
 import torch
 
+from galore_fp8.cli.config import load_config
 from galore_fp8.kernels import dequantize, quantize
-from galore_fp8.models import Llama, LlamaConfig
-from galore_fp8.training.parallel import World, make_parallel
+from galore_fp8.models import Architecture, Decoder
+from galore_fp8.training.build import build
+from galore_fp8.training.parallel import FullySharded, World
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
 from tests.support.small_runs import DDP, FSDP, joined, losses, small_run
@@ -21,19 +23,14 @@ FP8 = {
 
 def observe(settings):
     run = small_run(FP8 | settings)
-    weights = joined(run, dict(run.owned.named_parameters()))
-    seen = {}
-
-    def look(layer, args):
-        for name, weight in layer.named_parameters("model.layers.0"):
-            seen.setdefault(name, weight.detach().clone())
-
-    run.model.model.layers[0].register_forward_pre_hook(look)
-    tokens = run.loader.batch(0)
+    weights = joined(run, dict(run.model.named_parameters()))
+    outputs = []
+    run.model.model.norm.register_forward_hook(lambda module, args, output: outputs.append(output))
     with run.parallel.evaluating():
-        logits = run.model(tokens)
-    sent = run.parallel.bytes_sent
-    return {"weights": weights, "seen": seen, "logits": logits, "sent": sent} | {
+        run.model(run.loader.batch(0))
+        sent = run.parallel.bytes_sent
+        seen = {w.name: w.value().clone() for w in run.model.weights() if "layers" in w.name}
+    return {"weights": weights, "seen": seen, "output": outputs[0], "sent": sent} | {
         "losses": losses(Stepper(run), range(1, 6))
     }
 
@@ -51,15 +48,15 @@ def test_shards_of_whole_blocks_travel_as_fp8_and_the_others_as_they_are():
     fsdp = observed()["fsdp"]
     for name, seen in fsdp["seen"].items():
         weight = fsdp["weights"][name]
-        expected = dequantize(quantize(weight, (128, 128))).bfloat16() if "self_attn" in name else weight
+        expected = dequantize(quantize(weight, (128, 128))).bfloat16() if "self_attn." in name else weight
         assert torch.equal(seen, expected), name
     elements = 2 * 256 * 256 + 2 * 128 * 256
     assert observed()["bf16"]["sent"] - fsdp["sent"] == (elements - 4 * elements // 128**2) / 2
 
 
 def test_gathering_in_fp8_changes_no_bit_of_the_forward_pass():
-    assert torch.equal(observed()["fsdp"]["logits"], observed()["ddp"]["logits"])
-    assert not torch.equal(observed()["fsdp"]["logits"], observed()["bf16"]["logits"])
+    assert torch.equal(observed()["fsdp"]["output"], observed()["ddp"]["output"])
+    assert not torch.equal(observed()["fsdp"]["output"], observed()["bf16"]["output"])
 
 
 def test_fp8_training_follows_ddp():
@@ -71,12 +68,22 @@ def test_fp8_training_follows_ddp():
     "ranks, proj_type, message",
     [
         (2, "full", "optim.proj_type=full"),
-        (2, "std", "45 rows of model.layers.0.mlp.gate_proj.weight into 2 equal parts"),
-        (8, None, "none of the 9 rows of model.embed_tokens.weight"),
+        (10, None, "none of the 9 rows of model.embed_tokens.weight"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused_with_the_reason(ranks, proj_type, message):
     with torch.device("meta"):
-        model = Llama(LlamaConfig(9, 32, 45, 1, 4))
+        model = Decoder(Architecture(9, 32, 45, 1, 4))
     with pytest.raises(ValueError, match=message):
-        make_parallel("fsdp", World(torch.device("cpu"), 0, ranks), proj_type=proj_type).place(model, print)
+        FullySharded(World(torch.device("cpu"), 0, ranks), model, fp8=False, proj_type=proj_type)
+
+
+def losses_of_the_tiny_model(strategy):
+    settings = "precision=fp32 data=random data.path=random:97 train.seq_len=8 train.micro_batch_size=1"
+    config = load_config([*settings.split(), "train.batch_size=3", f"parallel={strategy}", "optim.lr=4e-3"])
+    return losses(Stepper(build(config)), range(1, 4))
+
+
+def test_three_ranks_share_the_tiny_model_and_give_the_losses_of_one():
+    alone = losses_of_the_tiny_model("ddp")
+    assert run_ranks(3, losses_of_the_tiny_model, "fsdp")[0] == pytest.approx(alone, abs=1e-3)

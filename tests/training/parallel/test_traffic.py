@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from galore_fp8.training.parallel import bases
+from galore_fp8.training.parallel import ddp
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
 from tests.support.small_runs import DDP, FSDP, losses, small_run
@@ -42,8 +42,8 @@ def traffic(settings, steps):
 
 def schedule():
     """The events of one step of two micro-batches, and how many bases this rank finds in nine steps."""
-    found, events, find = [], [], bases.find_bases
-    bases.find_bases = lambda request: found.extend(request.seeds) or find(request)
+    found, events, find = [], [], ddp.find_bases
+    ddp.find_bases = lambda request: found.extend(request.seeds) or find(request)
     run = small_run(DDP)
     stepper, reduce = Stepper(run), run.parallel.wire.all_reduce
     losses(stepper, [1])
@@ -92,11 +92,13 @@ def test_the_count_is_what_the_kernel_saw_less_the_headers(case):
     assert mean(case, "counted") <= mean(case, "written") <= 1.05 * mean(case, "counted")
 
 
-def test_fsdp_gathers_the_layers_twice_and_scatters_only_the_low_rank_gradients():
-    matrices, model = 4 * 4 * (4 * 128 * 128 + 3 * 128 * 344), mean("adamw", "model")
-    # The embedding and the head are padded by a row each, to an even number.
-    layers, padding, gradient_norm = matrices + 4 * 8 * 128, 4 * 2 * 128, 8
-    assert mean("fsdp full", "counted") == (2 * (model + padding) + layers) / 2 + gradient_norm
+def test_fsdp_gathers_the_inner_layers_twice_and_scatters_only_the_low_rank_gradients():
+    matrices, norms = 4 * 4 * (4 * 128 * 128 + 3 * 128 * 344), 4 * 9 * 128
+    # The embedding and the head are padded by a row each, to an even number. Two layers stay for the turn.
+    tables, gradient_norm = 4 * 2 * 126 * 128, 8
+    assert (
+        mean("fsdp full", "counted") == (2 * (matrices + tables) + matrices / 2) / 2 + norms + gradient_norm
+    )
     assert mean("fsdp full", "counted") - mean("fsdp projected", "counted") == matrices * 3 / 4 / 2
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from galore_fp8.optim.shards import Shard
 from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import Checkpoints, find_checkpoint
 from galore_fp8.training.checkpoint.saved import join, read_manifest, write_manifest
@@ -76,7 +76,7 @@ def test_safetensors_reads_what_was_staged_across_buffers(tmp_path, monkeypatch,
 @given(st.integers(1, 5), st.integers(0, 1), st.integers(0, 1), st.integers(0, 6), st.integers(1, 4))
 def test_any_slice_is_read_from_any_split(parts, saved_dim, dim, start, length):
     whole = torch.arange(110).view(10, 11)
-    shard = Shard(whole.shape, dim, start, length, sum=lambda tensor: tensor)
+    shard = SimpleNamespace(dim=dim, start=start, length=length)
     found = join(list(whole.chunk(parts, saved_dim)), saved_dim, shard)
     assert torch.equal(found, whole.narrow(dim, start, length))
 

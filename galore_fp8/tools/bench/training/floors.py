@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from galore_fp8.models import LlamaConfig
-from galore_fp8.tools.sizes import Sizes
+from galore_fp8.models import Architecture
+from galore_fp8.tools.estimate import Sizes
 from galore_fp8.training.config import Config
 
 _SIDE = 8192
@@ -50,19 +50,20 @@ def _seconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / _CALLS
 
 
-def floors(config: Config, model: LlamaConfig, ceilings: Ceilings) -> dict[str, float]:
+def floors(config: Config, model: Architecture, ceilings: Ceilings) -> dict[str, float]:
     """Seconds of one plain step on one GPU."""
     sizes, train = Sizes(config, model), config.train
     tokens, layers = train.sequences(1) * train.seq_len, model.num_hidden_layers
     forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
     fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
     width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
-    ranks = [min(layout.grad_shape) if config.optim.projected else 0 for layout in sizes.layouts]
+    matrices = [each for gemm in sizes.gemms for each in gemm]
+    ranks = [each.width if config.optim.projected and each.basis_elements else 0 for each in matrices]
 
     # These are for one token in one layer.
     gemms = 2 * (forwards + 1) * sizes.layer_matrices + 2 * sum(
-        rank * (layout.rows + layout.columns) if rank else layout.rows * layout.columns
-        for rank, layout in zip(ranks, sizes.layouts, strict=True)
+        rank * (each.rows + each.columns) if rank else each.rows * each.columns
+        for rank, each in zip(ranks, matrices, strict=True)
     )
     attention = (2 * forwards + 5) * queries * train.seq_len  # causal, with the scores formed again
     traffic = {
@@ -85,9 +86,9 @@ def floors(config: Config, model: LlamaConfig, ceilings: Ceilings) -> dict[str, 
 
 def _optimizer_floor(sizes: Sizes, ceilings: Ceilings) -> float:
     """Weights and moments are read and written. Gradients are read for their norm, applied and zeroed."""
-    traffic = 2 * sizes.weights + 2 * sizes.moments + 3 * sizes.gradients + sizes.bases
-    optim, flops = sizes.config.optim, 0
-    if optim.method == "galore":
-        layer = sum(2 * layout.rows * layout.columns * min(layout.grad_shape) for layout in sizes.layouts)
-        flops = (1 if optim.projected else 2) * sizes.model.num_hidden_layers * layer
+    held, optim = sizes.held, sizes.config.optim
+    traffic = 2 * held["weights"] + 2 * held["moments"] + 3 * held["gradients"] + held["bases"]
+    low_rank = [each for gemm in sizes.gemms for each in gemm if each.basis_elements]
+    layer = sum(2 * each.rows * each.columns * each.width for each in low_rank)
+    flops = (1 if optim.projected else 2) * sizes.model.num_hidden_layers * layer
     return max(traffic / ceilings.bytes_per_s, flops / ceilings.bf16_flops)

@@ -6,8 +6,7 @@ from dataclasses import replace
 from galore_fp8.tools.bench.training.plan import Job
 from galore_fp8.tools.bench.training.profile import profile_step
 from galore_fp8.tools.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
-from galore_fp8.tools.estimate import estimate
-from galore_fp8.tools.sizes import MATRICES_PER_LAYER
+from galore_fp8.tools.estimate import Sizes, estimate, model_without_data
 from galore_fp8.training.build import build
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import GIB
@@ -54,9 +53,9 @@ def measure(job: Job) -> Row:
 def _cohorts(config: Config) -> int:
     """How many steps of a gap refresh."""
     optim = config.optim
-    if optim.method == "adamw":
+    if optim.method == "adamw" or optim.rank == "full":
         return 0
-    return min(optim.cohorts, MATRICES_PER_LAYER * config.model.num_hidden_layers, optim.update_proj_gap)
+    return min(optim.cohorts, len(Sizes(config, model_without_data(config)).matrices), optim.update_proj_gap)
 
 
 def _hastened(config: Config) -> Config:

@@ -123,7 +123,7 @@ def _llama(name: str, sizes: dict[str, Any], device: torch.device) -> Any:
         import_galore_torch()
     if name == "liger":
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
-    del sizes["rope_scaling"]  # It changes a table of angles, and no time.
+    del sizes["model_type"], sizes["rope_scaling"]  # It changes a table of angles, and no time.
     config = transformers.LlamaConfig(**sizes, use_cache=False)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

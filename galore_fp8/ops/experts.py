@@ -13,8 +13,7 @@ from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups
 from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK, Quantized
 from galore_fp8.kernels.gemm.grouped import check_offsets, group_blocks, grouped_gemm, grouped_weight_gradient
-from galore_fp8.ops.precision import check_fp8_dtypes, compute_dtype, fp8_or_warn
-from galore_fp8.ops.saving import restore, save
+from galore_fp8.ops.operands import check_fp8_dtypes, compute_dtype, fp8_or_warn, restore, save
 
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:

@@ -3,13 +3,12 @@ import importlib
 import importlib.util
 import sys
 import types
-import warnings
 
 import pytest
 import torch
 from torch import nn
 
-from galore_fp8.optim import GaLoreAdamW, galore_param_groups, project_gradients
+from galore_fp8 import GaLoreAdamW, galore_param_groups, project_gradients
 from galore_fp8.optim.rules import RULES
 from tests.optim.toy import QUALITY, assert_same, backward, build, everything, matrices, toy, train
 from tests.support.accuracy import randn, relative_error
@@ -101,13 +100,14 @@ def test_the_norm_of_bf16_gradients_is_summed_in_fp32(real_device):
         ("full", {"residual": True, "carry_moments": True}),
         ("managed", {"moments": "8bit", "carry_moments": True}),
         ("hooked", {**QUALITY, "carry_moments": True}),
+        ("managed", {"rank": "full", "rule": "orthogonal"}),
     ],
 )
 def test_a_skipped_refresh_step_changes_nothing(real_device, mode, options, cause):
     model, optimizer = build(real_device, mode=mode, gap=2, weight_decay=0.1, **options)
     train(model, optimizer, range(2))
     before = everything(model, optimizer)
-    assert optimizer.refresh_due
+    assert optimizer.refresh_due == ("rank" not in options)
     backward(model, 2, factor=1.0 if cause == "veto" else float(cause))
     norm = optimizer.clip_grad_norm_(None)
     if cause == "veto":
@@ -154,7 +154,7 @@ def test_cohorts_take_turns_evenly():
     positions = {weight: i for i, weight in enumerate(matrices(optimizer))}
 
     def recording(request):
-        refreshed[-1].update(positions[weight] for weight in request.weights)
+        refreshed[-1].update(positions[weight.param] for weight in request.weights)
         return find_bases(request)
 
     optimizer.find_bases = recording
@@ -214,14 +214,12 @@ def test_a_closure_and_a_deep_copy_take_the_same_step():
     assert_same(everything(twin, twin_optimizer), everything(model, optimizer))
 
 
-def test_too_high_a_rank_is_clamped_with_one_warning():
+@pytest.mark.filterwarnings("error")
+def test_a_rank_stops_at_a_weights_smaller_side():
     model = toy()
     groups = [{"params": [w], "rank": 99} for w in galore_param_groups(model, 99)[0]["params"]]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimizer = GaLoreAdamW(groups, residual=True)
-        train(model, optimizer, range(2))
-    assert ["rank 99" in str(warning.message) for warning in caught] == [True]
+    optimizer = GaLoreAdamW(groups, residual=True)
+    train(model, optimizer, range(2))
     assert optimizer.state[groups[0]["params"][0]]["right"].shape == (16, 16)
 
 

@@ -1,0 +1,149 @@
+"""A decoder block as two autograd nodes, one on each side of attention. Both have the same form:
+
+    [projection] → add + norm → part
+
+Within a node, each kernel writes the next GEMM's operand directly, and nothing is saved but what backward
+reads: the residual stream before the norm, the projected inputs, and what the part asks for.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from galore_fp8.kernels.dispatch import on_device
+from galore_fp8.kernels.fp8.forms import Form, Forms
+from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
+from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup
+from galore_fp8.ops.operands import restore, save
+
+
+class Part(Protocol):
+    """One pass through what follows a norm.
+
+    Attributes:
+        first: The GEMM that reads the norm's result.
+        params: All that the part reads.
+    """
+
+    first: LinearGroup
+    params: list[Tensor]
+
+    def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
+        """Its outputs, and the operands to save."""
+
+    def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
+        """The gradient of x. It adds its parameters' to `gradients`, and may empty `saved` as it goes."""
+
+
+class RotatedHeads:
+    """q, k and v from one GEMM, the first two with RoPE."""
+
+    def __init__(self, layers: Sequence[Affine], rotary: Rotary, fp8: bool, dtype: torch.dtype) -> None:
+        self.first, self.rotary = LinearGroup(layers, fp8, dtype), rotary
+        self.params = self.first.params
+
+    def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
+        joined = self.first.output(x)
+        q, k, v = (self.first.columns_of(joined, index) for index in range(3))
+        rope_in_place(q, k, self.rotary)
+        return (q, k, v), [*self.first.keep(x)]
+
+    def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
+        grad_joined = rope_backward(grads, self.rotary, self.first.gradient_forms())
+        gradients |= self.first.weight_gradients(grad_joined, Kept(*saved))
+        return self.first.input_gradient(grad_joined)
+
+
+class GatedMLP:
+    """down(silu(gate(x)) · up(x)). Its widest tensor is not saved: backward gets it from gate and up."""
+
+    def __init__(self, gate: Affine, up: Affine, down: Affine, fp8: bool, dtype: torch.dtype) -> None:
+        self.first = LinearGroup([gate, up], fp8, dtype)
+        self.down = LinearGroup([down], fp8, dtype, self.first.starts[1])
+        self.params = self.first.params + self.down.params
+
+    def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
+        gate_up, down = self.first, self.down
+        inner, gates = swiglu(gate_up.output(x), down.input_forms(columns=False), down.fp8 and down.trains)
+        saved = [*gate_up.keep(x), down.keep(inner, inputs=False).projected, gates]
+        return [down.output(inner)], saved
+
+    def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
+        gate_up, down = self.first, self.down
+        grad_down = down.prepare(grads[0], down.gradient_forms())
+        # Under checkpointing this is the peak of memory, so everything goes as soon as it has been read.
+        grad_gates, inner = swiglu_backward(
+            down.input_gradient(grad_down),
+            saved.pop(),
+            gate_up.gradient_forms(),
+            down.input_forms(rows=False),
+        )
+        kept = Kept(inner.by_columns() if down.keeps_inputs else None, saved.pop())
+        gradients |= down.weight_gradients(grad_down, kept)
+        del grad_down, kept, inner
+        gradients |= gate_up.weight_gradients(grad_gates, Kept(*saved))
+        return gate_up.input_gradient(grad_gates)
+
+
+def add_norm_and(
+    part: Part,
+    hidden: Tensor,
+    pending: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    projection: Affine | None = None,
+) -> tuple[Tensor, ...]:
+    """Returns the sum of `hidden` [tokens, width] and `pending`, then the part's outputs for its norm.
+
+    With a `projection`, `pending` goes through that layer first.
+    """
+    before = None if projection is None else LinearGroup([projection], part.first.fp8, part.first.dtype)
+    params = [norm_weight, *part.params, *(before.params if before else [])]
+    with on_device(hidden.device):
+        return _Node.apply(before, part, eps, hidden, pending, *params)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        before: LinearGroup | None,
+        part: Part,
+        eps: float,
+        hidden: Tensor,
+        pending: Tensor | None,
+        *params: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.before, ctx.part, ctx.ids, kept = before, part, list(map(id, params)), Kept(None, None)
+        if before is not None and pending is not None:
+            inputs = before.prepare(pending, before.input_forms())
+            pending, kept = before.output(inputs), before.keep(inputs)
+            del inputs
+        hidden, inverse_rms, normed = add_rms_norm(
+            hidden, pending, params[0], eps, part.first.input_forms(), part.first.dtype
+        )
+        del pending
+        outputs, saved = part.forward(normed)
+        save(ctx, *saved, hidden, inverse_rms, params[0], *kept)
+        return hidden, *outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_hidden: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        before: LinearGroup | None = ctx.before
+        *saved, hidden, inverse_rms, norm_weight, inputs, projected = restore(ctx)
+        gradients: Gradients = {}
+        wanted = Form.NONE if before is None else before.gradient_forms()
+        grad_hidden, gradients[ctx.ids[0]], forms = rms_norm_backward(
+            ctx.part.backward(grads, saved, gradients), grad_hidden, hidden, inverse_rms, norm_weight, wanted
+        )
+        grad_pending = grad_hidden if ctx.needs_input_grad[4] else None
+        if before is not None:
+            gradients |= before.weight_gradients(forms, Kept(inputs, projected))
+            grad_pending = before.input_gradient(forms)
+        return None, None, None, grad_hidden, grad_pending, *map(gradients.get, ctx.ids)
