@@ -5,23 +5,23 @@ import errno
 import logging
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 from galore_fp8 import __version__
 from galore_fp8.errors import TrainingError
 from galore_fp8.training.launch import is_first_to_report
 
-# Each module has `main(argv) -> exit status`.
+# Each is a function `(argv) -> exit status` in a module of this package.
 COMMANDS = {
-    "train": ("train", "train a model, or resume a run"),
-    "smoke": ("smoke", "check every kernel against its reference on this device"),
-    "bench": ("bench", "time the kernels and the training step beside other libraries"),
-    "sweep": ("sweep", "run a grid of trials"),
-    "report": ("report", "write tables and plots for a folder of runs"),
-    "estimate": ("estimate", "print the GPU memory that a config needs"),
-    "eval": ("evaluate", "measure the loss of a trained model"),
-    "export": ("export", "write a run's weights as a transformers model"),
+    "train": ("train:main", "train a model, or resume a run"),
+    "smoke": ("tools:smoke", "check every kernel against its reference on this device"),
+    "bench": ("bench:main", "time the kernels and the training step beside other libraries"),
+    "sweep": ("sweep:sweep", "run a grid of trials"),
+    "report": ("sweep:report", "write tables and plots for a folder of runs"),
+    "estimate": ("tools:estimate", "print the GPU memory that a config needs"),
+    "eval": ("tools:evaluate", "measure the loss of a trained model"),
+    "export": ("tools:export", "write a run's weights as a transformers model"),
 }
 
 
@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     _log_to_stderr()
     try:
-        return import_module(f"galore_fp8.cli.{_module_of(name)}").main(arguments)
+        return resolve_name(f"galore_fp8.cli.{_function_of(name)}")(arguments)
     except (ValueError, OSError, TrainingError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
-def _module_of(name: str) -> str:
+def _function_of(name: str) -> str:
     if name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(COMMANDS)}"

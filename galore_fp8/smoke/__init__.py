@@ -3,9 +3,13 @@
 A new card, driver or Triton release can break a kernel without any error, and waste a whole run.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterator
 from functools import partial
+from multiprocessing import get_context
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,13 +19,13 @@ from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.models import Architecture
 from galore_fp8.smoke import gemms, layers, optimizer
-from galore_fp8.smoke.probe import GPU_TOKENS, Probe, Setting
+from galore_fp8.smoke.probe import GPU_TOKENS, Inputs, Probe
 
-__all__ = ["Check", "Verdict", "checks", "preflight", "run_check"]
+_MOST_HELPERS = 6
+_BYTES_FOR_EACH = 8 * 2**30  # a CUDA context, and a check at the widths of a large model
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """`family` is a key of `describe_paths`. The trainer runs those that are `essential`.
 
     It must find room for them beside the model, so one with a large reference has few `preflight_tokens`.
@@ -29,13 +33,12 @@ class Check:
 
     kernel: str
     family: str
-    probe: Callable[[Setting], Probe]
+    probe: Callable[[Inputs], Probe]
     essential: bool = False
     preflight_tokens: int = GPU_TOKENS
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """`fault` is None if the kernel is sound, and `probe` and `error` are None if it raised."""
 
     fault: str | None
@@ -44,12 +47,11 @@ class Verdict:
 
 
 _BOTH = Form.ROWS | Form.COLUMNS
+_row_quantizer = partial(gemms.quantizer, block=ROW_BLOCK)
 _weight_quantizer = partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK)
 _FP8_CHECKS = [
-    Check("quantize 1×128", "quantize", partial(gemms.quantizer, wanted=Form.ROWS, block=ROW_BLOCK)),
-    Check(
-        "quantize 1×128 both ways", "quantize", partial(gemms.quantizer, wanted=_BOTH, block=ROW_BLOCK), True
-    ),
+    Check("quantize 1×128", "quantize", partial(_row_quantizer, wanted=Form.ROWS)),
+    Check("quantize 1×128 both ways", "quantize", partial(_row_quantizer, wanted=_BOTH), True),
     Check("quantize 128×128", "quantize", _weight_quantizer, True),
     Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
     Check("quantize with stripes", "quantize", gemms.widened, True),
@@ -93,17 +95,15 @@ def run_check(
 ) -> Verdict:
     try:
         with on_device(device), torch.enable_grad():
-            probe = check.probe(Setting(model, fp8, device, most_tokens))
+            probe = check.probe(Inputs(model, fp8, device, most_tokens))
             error = probe.error()
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # compiler, driver and launcher each raise their own kind
         cause = " ".join(str(failure).split())[-300:]
         return Verdict(f"raised {type(failure).__name__}: {cause}")
-    fault = (
-        None if error <= probe.tolerance else f"is off by {error:.2g}, where {probe.tolerance:.2g} is allowed"
-    )
-    return Verdict(fault, probe, error)
+    fault = f"is off by {error:.2g}, where {probe.tolerance:.2g} is allowed"
+    return Verdict(None if error <= probe.tolerance else fault, probe, error)
 
 
 def preflight(model_config: Architecture, precision: str, device: torch.device) -> None:
@@ -116,3 +116,31 @@ def preflight(model_config: Architecture, precision: str, device: torch.device) 
             raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def helpers_that_fit(device: torch.device) -> int:
+    """By the cores and the GPU's free memory, of which this process keeps its own share."""
+    if device.type != "cuda":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    shares = min(cores, torch.cuda.mem_get_info(device)[0] // _BYTES_FOR_EACH)
+    return max(0, min(_MOST_HELPERS, shares - 1))
+
+
+@contextlib.contextmanager
+def compile_ahead(model: Architecture, fp8: bool, device: torch.device, helpers: int) -> Iterator[None]:
+    """Helpers compile the later checks' kernels into Triton's cache, and are ended on leaving.
+
+    Nothing waits for them or reads their results. They are processes rather than threads, since a faulty
+    kernel ruins its whole process's CUDA context.
+    """
+    with contextlib.ExitStack() as stack:
+        if helpers:  # They leave a Ctrl-C to this process.
+            pool = get_context("spawn").Pool(helpers, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+            later = [(check, model, fp8, device) for check in reversed(checks(fp8))]
+            stack.enter_context(pool).starmap_async(_compile, later, chunksize=1)
+        yield
+
+
+def _compile(*arguments: Any) -> None:
+    run_check(*arguments)  # Its verdict holds tensors on the GPU, and stays here.

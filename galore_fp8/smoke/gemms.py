@@ -14,18 +14,18 @@ from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Qua
 from galore_fp8.kernels.gemm.grouped import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.operands import fp32_product
-from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERROR, Probe, Setting, each_form
+from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP8_SUM_ERROR, Inputs, Probe, each_form
 
 GROUPS = 4
 
 
-def quantizer(s: Setting, wanted: Form, block: tuple[int, int], dtype: torch.dtype = torch.bfloat16) -> Probe:
+def quantizer(s: Inputs, wanted: Form, block: tuple[int, int], dtype: torch.dtype = torch.bfloat16) -> Probe:
     x = s.normal(s.tokens if block == ROW_BLOCK else s.inner, s.width, dtype=dtype)
     call = functools.partial(forms_of, x, wanted, block)
     return Probe(x.shape, call, each_form(call(), x.float()), E4M3_ERROR)
 
 
-def widened(s: Setting) -> Probe:
+def widened(s: Inputs) -> Probe:
     """Two projections, as of gate and up. The second's stripe starts in the last block, and may wrap."""
     width, rank = round_up(s.width, BLOCK), round_up(s.rank, BLOCK)
     x, projected = _quantized(s.normal(s.tokens, width)), s.normal(s.tokens, 2 * rank)
@@ -36,14 +36,14 @@ def widened(s: Setting) -> Probe:
     return Probe(expected.shape, call, [(dequantize(call()), expected.T)], E4M3_ERROR)
 
 
-def dense(s: Setting, backward: bool = False) -> Probe:
+def dense(s: Inputs, backward: bool = False) -> Probe:
     N, K = (s.width, s.inner) if backward else (s.inner, s.width)
     a, b = _quantized(s.normal(s.tokens, K)), _quantized(s.normal(N, K), SQUARE_BLOCK)
     call = functools.partial(blockwise_gemm, a, b)
     return Probe((s.tokens, N, K), call, [(call(), _product(a, b))], BF16_ERROR)
 
 
-def weight_gradient(s: Setting, split: bool = False) -> Probe:
+def weight_gradient(s: Inputs, split: bool = False) -> Probe:
     """With `split`, so few tiles over so long a K that any card shares it out, as at a low rank."""
     M, N, K = (BLOCK, BLOCK, 32 * BLOCK) if split else (s.inner, s.width, s.tokens)
     a, b = _quantized(s.normal(M, K)), _quantized(s.normal(N, K))
@@ -53,7 +53,7 @@ def weight_gradient(s: Setting, split: bool = False) -> Probe:
     return Probe((M, N, K), call, [(call(), expected)], FP8_SUM_ERROR)
 
 
-def grouped(s: Setting, contiguous: bool) -> Probe:
+def grouped(s: Inputs, contiguous: bool) -> Probe:
     a, b, offsets = _quantized(s.normal(s.tokens, s.width)), _experts(s), _offsets(s)
     if contiguous:
         indices = [group for group, rows in enumerate(_ranges(offsets)) for _ in range(rows.start, rows.stop)]
@@ -67,7 +67,7 @@ def grouped(s: Setting, contiguous: bool) -> Probe:
     return Probe((s.tokens, *b.shape), call, [(call(), torch.cat(expected))], BF16_ERROR)
 
 
-def masked(s: Setting) -> Probe:
+def masked(s: Inputs) -> Probe:
     rows = s.tokens // GROUPS
     a, b = _quantized(s.normal(GROUPS, rows, s.width)), _experts(s)
     counts = s.integers([rows, 0, 1, rows // 3])
@@ -76,7 +76,7 @@ def masked(s: Setting) -> Probe:
     return Probe((rows, *b.shape), call, [(call(), _product(a, b) * counted[..., None])], BF16_ERROR)
 
 
-def grouped_gradient(s: Setting) -> Probe:
+def grouped_gradient(s: Inputs) -> Probe:
     grad_output, x, offsets = s.normal(s.tokens, s.inner), s.normal(s.tokens, s.width), _offsets(s)
     spans, block_offsets = group_blocks(s.integers(offsets), s.tokens)
     a, b = (quantize_groups(matrix, spans, Form.COLUMNS).columns for matrix in (grad_output, x))
@@ -87,7 +87,7 @@ def grouped_gradient(s: Setting) -> Probe:
     return Probe((s.tokens, *out.shape), call, [(call(), torch.stack(expected))], FP8_SUM_ERROR)
 
 
-def mixed_matmul(s: Setting, dtype: torch.dtype) -> Probe:
+def mixed_matmul(s: Inputs, dtype: torch.dtype) -> Probe:
     a, b = (s.normal(s.tokens, s.width) * 16).to(dtype), s.normal(s.width, s.inner)
     call = functools.partial(matmul, a, b)
     return Probe((s.tokens, s.inner, s.width), call, [(call(), fp32_product(a, b))], BF16_ERROR)
@@ -103,11 +103,11 @@ def _product(a: Quantized, b: Quantized) -> Tensor:
     return fp32_product(dequantize(a), dequantize(b).mT)
 
 
-def _experts(s: Setting) -> Quantized:
+def _experts(s: Inputs) -> Quantized:
     return _quantized(s.normal(GROUPS, s.inner, s.width), SQUARE_BLOCK)
 
 
-def _offsets(s: Setting) -> list[int]:
+def _offsets(s: Inputs) -> list[int]:
     """A group of one row, an empty one, and two that are off the tiles."""
     return [0, 1, 1, s.tokens // 3, s.tokens]
 

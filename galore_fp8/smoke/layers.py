@@ -13,12 +13,12 @@ from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place, rotate
 from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
-from galore_fp8.smoke.probe import BF16_ERROR, Probe, Setting, each_form
+from galore_fp8.smoke.probe import BF16_ERROR, Inputs, Probe, each_form
 
 LOSS_ROWS = 32
 
 
-def norm(s: Setting) -> Probe:
+def norm(s: Inputs) -> Probe:
     hidden, pending, grad, grad_stream = (s.normal(s.tokens, s.width) for _ in range(4))
     weight, eps = s.normal(s.width), s.model.rms_norm_eps
 
@@ -34,7 +34,7 @@ def norm(s: Setting) -> Probe:
     return Probe(hidden.shape, call, results, s.forms_error)
 
 
-def gated_activation(s: Setting) -> Probe:
+def gated_activation(s: Inputs) -> Probe:
     width = round_up(s.inner, BLOCK)
     gate_up, grad = s.normal(s.tokens, 2 * width), s.normal(s.tokens, width)
 
@@ -53,7 +53,7 @@ def gated_activation(s: Setting) -> Probe:
     return Probe(grad.shape, call, results, s.forms_error)
 
 
-def rope(s: Setting) -> Probe:
+def rope(s: Inputs) -> Probe:
     heads = s.model.num_attention_heads, s.model.key_value_heads, s.model.key_value_heads
     widths = [count * s.model.head_size for count in heads]
     angles = s.normal(s.tokens // 2, s.model.head_size // 2, dtype=torch.float32)
@@ -77,7 +77,7 @@ def rope(s: Setting) -> Probe:
     return Probe(qkv.shape, call, results, s.forms_error)
 
 
-def cross_entropy(s: Setting) -> Probe:
+def cross_entropy(s: Inputs) -> Probe:
     logits, losses = s.normal(LOSS_ROWS, s.model.vocab_size), s.normal(LOSS_ROWS, dtype=torch.float32)
     logits *= 4  # so that some probabilities are near 1, and count beside the target's −1
     targets = s.integers([row * s.model.vocab_size // LOSS_ROWS for row in range(LOSS_ROWS)]).long()

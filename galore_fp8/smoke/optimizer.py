@@ -17,13 +17,13 @@ from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
 from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
-from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Probe, Setting
+from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Inputs, Probe
 
 BETAS, EPS = (0.9, 0.999), 1e-8
 FP32 = torch.float32
 
 
-def adam(s: Setting) -> Probe:
+def adam(s: Inputs) -> Probe:
     grad = s.normal(2, s.inner, s.rank, dtype=FP32)
     (first, second), out = _moments(s, *grad.shape), torch.empty_like(grad)
     expected = _advanced(grad, first, second)
@@ -32,7 +32,7 @@ def adam(s: Setting) -> Probe:
     return Probe(grad.shape, call, list(zip((first, second, out), expected, strict=True)), FP32_ERROR)
 
 
-def adamw_in_8_bits(s: Setting) -> Probe:
+def adamw_in_8_bits(s: Inputs) -> Probe:
     grad = s.normal(s.inner, s.width, dtype=FP32)
     grad += torch.full_like(grad, 0.01).copysign(grad)  # the codes damp what is far below its neighbours
     param, moments = torch.zeros_like(grad), Moments.zeros(grad.shape, "8bit", s.device)
@@ -46,7 +46,7 @@ def adamw_in_8_bits(s: Setting) -> Probe:
     return Probe(grad.shape, call, [(param, -direction)], E4M3_ERROR)
 
 
-def recode(s: Setting) -> Probe:
+def recode(s: Inputs) -> Probe:
     first, second = _moments(s, s.inner, s.rank)
     moments = Moments.zeros(first.shape, "8bit", s.device)
 
@@ -57,7 +57,7 @@ def recode(s: Setting) -> Probe:
     return Probe(first.shape, call, list(zip(call(), (first, second), strict=True)), E4M3_ERROR)
 
 
-def nesterov(s: Setting) -> Probe:
+def nesterov(s: Inputs) -> Probe:
     grad, momentum, gain = _stripe(s), s.normal(2, s.inner, s.rank), torch.full((), 0.5, device=s.device)
     clipped = grad.float() * gain
     advanced = momentum.float().lerp(clipped, 1 - BETAS[0])
@@ -67,7 +67,7 @@ def nesterov(s: Setting) -> Probe:
     return Probe(grad.shape, call, results, BF16_ERROR)
 
 
-def stripe_norms(s: Setting) -> Probe:
+def stripe_norms(s: Inputs) -> Probe:
     stripe = _stripe(s)
     expected = stripe.float().norm(dim=1), F.normalize(F.normalize(stripe.float(), dim=1), dim=2)
 
@@ -79,7 +79,7 @@ def stripe_norms(s: Setting) -> Probe:
     return Probe(stripe.shape, call, list(zip(call(), expected, strict=True)), BF16_ERROR)
 
 
-def update(s: Setting) -> Probe:
+def update(s: Inputs) -> Probe:
     left, right = s.normal(1, s.inner, s.rank), s.normal(1, s.rank, s.width)
     weight = torch.zeros(s.inner, s.width, device=s.device)
     call = functools.partial(low_rank_update, [weight], left, right, step_size=1.0)
@@ -87,7 +87,7 @@ def update(s: Setting) -> Probe:
     return Probe((*weight.shape, s.rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
 
 
-def update_at_full_rank(s: Setting) -> Probe:
+def update_at_full_rank(s: Inputs) -> Probe:
     directions = s.normal(2, s.inner, s.rank)
     weights = [torch.zeros(s.inner, s.rank, device=s.device) for _ in directions]
     call = functools.partial(full_rank_update, weights, directions, step_size=1.0)
@@ -95,7 +95,7 @@ def update_at_full_rank(s: Setting) -> Probe:
     return Probe(directions.shape, call, list(zip(weights, -directions.float(), strict=True)), FP32_ERROR)
 
 
-def update_with_stripe(s: Setting) -> Probe:
+def update_with_stripe(s: Inputs) -> Probe:
     """In whole blocks, where the kernel skips the identity's zeros. The stripe is the last block."""
     rank, width = round_up(s.rank, BLOCK), round_up(s.width, BLOCK)
     left, right = s.normal(1, s.inner, rank + BLOCK), s.normal(1, rank + BLOCK, width)
@@ -106,7 +106,7 @@ def update_with_stripe(s: Setting) -> Probe:
     return Probe((*weight.shape, rank), call, [(weight, -fp32_product(left[0], right[0]))], FP32_ERROR)
 
 
-def residual(s: Setting) -> Probe:
+def residual(s: Inputs) -> Probe:
     left, right = s.normal(1, s.inner, s.rank), s.normal(1, s.rank, s.width) / s.rank**0.5
     grad = s.normal(s.inner, s.width, dtype=FP32)
     weight, product = torch.zeros_like(grad), fp32_product(left[0], right[0])
@@ -120,7 +120,7 @@ def residual(s: Setting) -> Probe:
     return Probe((*weight.shape, s.rank), call, [(weight, -product - normalised)], BF16_ERROR)
 
 
-def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Probe:
+def galore_step(s: Inputs, kernel: Literal["hybrid", "fused"]) -> Probe:
     grad, basis = s.normal(s.inner, s.width, dtype=FP32), s.normal(s.rank, s.width, dtype=FP32) / s.width**0.5
     (first, second), param = _moments(s, s.inner, s.rank), torch.zeros_like(grad)
     exact_first, exact_second, direction = _advanced(fp32_product(grad, basis.T), first, second)
@@ -132,12 +132,12 @@ def galore_step(s: Setting, kernel: Literal["hybrid", "fused"]) -> Probe:
     return Probe((*grad.shape, s.rank), call, results, FP32_ERROR)
 
 
-def _stripe(s: Setting) -> Tensor:
+def _stripe(s: Inputs) -> Tensor:
     """Half the columns of a stack, as R and the residual's stripe lie side by side."""
     return s.normal(2, s.inner, 2 * s.rank)[..., s.rank :]
 
 
-def _moments(s: Setting, *shape: int) -> tuple[Tensor, Tensor]:
+def _moments(s: Inputs, *shape: int) -> tuple[Tensor, Tensor]:
     first = s.normal(*shape, dtype=FP32)
     return first, first.square() + 0.5
 

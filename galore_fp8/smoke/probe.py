@@ -20,7 +20,7 @@ FP32_ERROR = 2**-13  # TF32 would exceed it
 GPU_TOKENS, CPU_TOKENS = 4096, 160
 
 
-class Setting:
+class Inputs:
     """The sizes of a model's layers, and seeded inputs that leave torch's own generators alone."""
 
     def __init__(self, model: Architecture, fp8: bool, device: torch.device, most_tokens: int) -> None:

@@ -21,7 +21,7 @@ from galore_fp8.training.folder import CHECKPOINTS, TOKENIZER, divergence, read_
 logger = logging.getLogger(__name__)
 
 
-def export(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
+def export_run(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
     """Write a checkpoint, or a run's newest, and return its step. `out_dir` is complete or is not made."""
     run_dir = source.resolve().parents[1] if source.resolve().match(f"{CHECKPOINTS}/step_*") else source
     record, out_dir = read_run(run_dir), out_dir.resolve()

@@ -3,8 +3,8 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import yaml
@@ -23,7 +23,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_exists(name):
-    assert callable(import_module(f"galore_fp8.cli.{COMMANDS[name][0]}").main)
+    assert callable(resolve_name(f"galore_fp8.cli.{COMMANDS[name][0]}"))
 
 
 def test_help_and_mistakes_do_not_wait_for_torch():

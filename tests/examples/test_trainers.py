@@ -85,6 +85,6 @@ def test_trainer_accumulates_and_clips_as_a_plain_loop_does(tmp_path, reentrant)
 
 
 def test_the_benchmark_trains_both_sides_alike():
-    for row in benchmark.run(torch.device("cpu")):
+    for row in benchmark.bench_trainer(torch.device("cpu")):
         assert row["seconds"][row["case"]] == row["step_s"] + row["refresh_s"] / 200
         assert row["loss"] == pytest.approx(math.log(256), rel=0.02)  # random tokens

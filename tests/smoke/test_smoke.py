@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 
 import pytest
@@ -7,8 +8,17 @@ from galore_fp8.cli.main import main
 from galore_fp8.kernels.gemm import portable
 from galore_fp8.kernels.update.normalize import line_norms, unit_nesterov
 from galore_fp8.models import Architecture
-from galore_fp8.smoke import checks, gemms, optimizer, preflight, run_check
-from galore_fp8.smoke.helpers import compile_ahead, helpers_that_fit
+from galore_fp8.smoke import (
+    Check,
+    checks,
+    compile_ahead,
+    gemms,
+    helpers_that_fit,
+    optimizer,
+    preflight,
+    run_check,
+)
+from tests.support.ranks import wait_until
 
 # Ragged widths and grouped-query attention.
 MODEL = Architecture(
@@ -107,17 +117,23 @@ def test_kernels_are_timed_once_the_helpers_are_gone(monkeypatch):
         running.append(len(multiprocessing.active_children()))
         return {"": 1.0}
 
-    monkeypatch.setattr("galore_fp8.smoke.helpers.helpers_that_fit", lambda device: 1)
+    monkeypatch.setattr("galore_fp8.smoke.helpers_that_fit", lambda device: 1)
     monkeypatch.setattr("galore_fp8.tools.bench.timing.compare", compare)
     assert main(["smoke", "precision=bf16"]) == 0
     assert running == [0] * len(checks(fp8=False))
 
 
-def test_helpers_run_their_checks_and_none_outlives_the_command():
+def leave_a_mark(marker, inputs):
+    marker.touch()
+
+
+def test_helpers_run_their_checks_and_none_outlives_the_command(tmp_path, monkeypatch):
+    marker = tmp_path / "reached"
+    last = Check("mark", "optimizer", functools.partial(leave_a_mark, marker))
+    monkeypatch.setattr("galore_fp8.smoke.checks", lambda fp8: [last, *checks(True)])
     with compile_ahead(MODEL, False, CPU, 1):
-        (helper,) = multiprocessing.active_children()
-        helper.join()
-        assert helper.exitcode == 0
+        assert len(multiprocessing.active_children()) == 1
+        wait_until(marker.exists)
     with pytest.raises(KeyboardInterrupt), compile_ahead(MODEL, False, CPU, 2):
         raise KeyboardInterrupt
     assert not multiprocessing.active_children()

@@ -99,7 +99,7 @@ def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkey
 
     monkeypatch.setattr(probe, "CPU_TOKENS", probe.GPU_TOKENS)
     monkeypatch.setattr(
-        probe.Setting, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
+        probe.Inputs, "normal", lambda _, *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype)
     )
     monkeypatch.setattr(probe.Probe, "error", take_the_memory_only)
     overrides = ["experiment=7b_24gb", f"optim.rank={rank}", "model.num_hidden_layers=2"]

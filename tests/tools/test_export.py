@@ -187,11 +187,11 @@ def test_another_tokenizer_for_a_pretrained_model_is_warned_of(run_dir, home, tm
 
 def test_eval_keeps_no_fp8_copies_if_the_run_kept_none(home, tmp_path, capsys):
     run_dir = train(home, tmp_path / "run", "precision=fp8", "train.reuse_weights=false")
-    with mock.patch.object(perplexity, "reuse_weights", wraps=perplexity.reuse_weights) as scope:
+    with mock.patch.object(perplexity, "keeping_operands", wraps=perplexity.keeping_operands) as scope:
         lean = evaluate(capsys, run_dir)
-        assert scope.call_count == 0
+        scope.assert_called_once_with([])
         assert evaluate(capsys, run_dir, "train.reuse_weights=true") == lean
-        assert scope.call_count == 1
+        assert scope.call_count == 2 and scope.call_args.args[0]
 
 
 @pytest.mark.parametrize("run_dir", ["bytes"], indirect=True)

@@ -1,14 +1,16 @@
 """The casts, the error measure and the timer that DeepGEMM's tests and their descendants use."""
 
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, profiler
 
 from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, E4M3_MAX
+
+__all__ = ["bench_kineto", "calc_diff", "per_block_cast_to_fp8", "per_token_cast_to_fp8"]
 
 SMALLEST_AMAX = 1e-4
 _KERNEL_NAMES = {"fp8_wgrad_gemm": "fp8_gemm"}  # one kernel of ours does both jobs
@@ -63,10 +65,7 @@ def bench_kineto(
         kernels = _profile(fn, num_tests, flush_l2, trace_path)
         seconds = tuple(_launch_seconds(kernels, _KERNEL_NAMES.get(name, name)) for name in names)
     else:
-        start = time.perf_counter()
-        for _ in range(num_tests):
-            fn()
-        seconds = ((time.perf_counter() - start) / num_tests,) * len(names)
+        seconds = (timeit.timeit(fn, number=num_tests) / num_tests,) * len(names)
     return seconds[0] if isinstance(kernel_names, str) else seconds
 
 
@@ -74,9 +73,7 @@ def _profile(fn: Callable[[], object], calls: int, flush_l2: bool, trace_path: s
     filler_bytes = 4 * torch.cuda.get_device_properties(None).L2_cache_size if flush_l2 else 0
     filler = torch.empty(filler_bytes, dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-    ) as profile:
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(calls):
             filler.zero_()
             fn()

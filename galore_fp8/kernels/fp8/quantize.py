@@ -1,7 +1,5 @@
 """Quantization to E4M3, by rows and transposed in one pass: scale = amax / 448, data = x / scale."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

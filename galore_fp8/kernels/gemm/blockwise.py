@@ -1,7 +1,5 @@
 """The blockwise FP8 GEMM: out = A Bᵀ, with the sum over each 128 elements of K scaled and added in fp32."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from itertools import pairwise

@@ -70,12 +70,7 @@ def masked_grouped_gemm(
 
 
 def contiguous_grouped_gemm(
-    a: Quantized,
-    b: Quantized,
-    indices: Tensor,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype = torch.bfloat16,
+    a: Quantized, b: Quantized, indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
     """`out[i] = a[i] @ b[indices[i]].T`, for any indices. It is fast where equal ones lie in long runs.
 
@@ -83,12 +78,12 @@ def contiguous_grouped_gemm(
         a: [M, K] in 1×128 blocks.
         b: [G, N, K].
         indices: [M], int32 or int64; −1 marks padding.
-        out: [M, N]. Rows of padding are left as they are; in a new `out` they are zero.
+        out: [M, N]. Rows of padding are left as they are; in a new `out`, of BF16, they are zero.
     """
     check_operands(a, b, dims=(2, 3))
     rows, groups = a.shape[0], b.shape[0]
     _check_indices("indices", indices, rows, a.data, -1, groups - 1)
-    result = checked_output(out, (rows, b.shape[1]), out_dtype, a)
+    result = checked_output(out, (rows, b.shape[1]), torch.bfloat16, a)
     if rows == 0:
         return result
     run_of_row = (indices.diff(prepend=indices[:1]) != 0).cumsum(0)

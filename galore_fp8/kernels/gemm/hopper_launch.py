@@ -1,7 +1,5 @@
 """Launching the Hopper GEMM: TMA descriptors, and a repacking of operands that TMA cannot address."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The blockwise FP8 GEMM in plain Triton, for FP8 cards other than Hopper. It takes any strides."""
 
-from __future__ import annotations
-
 from galore_fp8.kernels.dispatch import multiprocessors
 from galore_fp8.kernels.gemm.schedule import Problem, span_at, span_count, span_tiles, tile_at
 from galore_fp8.kernels.language import ceil_div, tl, triton

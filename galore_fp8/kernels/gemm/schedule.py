@@ -14,8 +14,6 @@ Under `offsets` the first and last span are the rows before and after all groups
 shares of K are chosen by rule: nothing is timed at run time.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Literal

@@ -4,8 +4,6 @@ A program holds whole rows, so it writes FP8 by rows directly. The transposed fo
 and comes from a second pass; the forward pass of a projected layer does not ask for it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

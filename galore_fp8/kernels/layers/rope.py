@@ -3,8 +3,6 @@
 Matrices here are [tokens, heads × head size], of whole sequences one after another.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """SwiGLU: inner = silu(gate) · up, for gate and up side by side in [M, 2 W], with W a multiple of 128."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

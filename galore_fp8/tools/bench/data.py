@@ -9,12 +9,12 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from galore_fp8.data import load_corpus
 from galore_fp8.data.sources import SAMPLE
+from galore_fp8.tools.bench import OURS, BenchRow, timed_row
 
 _MEGABYTES = (70, 700)
 _DOCUMENT_CHARS = 5000
@@ -22,7 +22,7 @@ _BATCHES = [(64, 256), (16, 2048)]  # sequences, and tokens in each
 _STEPS = 2000
 
 
-def run(device: torch.device, *, quick: bool = False) -> list[dict[str, Any]]:
+def bench_data(device: torch.device, *, quick: bool = False) -> list[BenchRow]:
     """CPU seconds, with the byte tokenizer. `device` plays no part. It writes 2 GB of temporary files."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -37,12 +37,8 @@ def run(device: torch.device, *, quick: bool = False) -> list[dict[str, Any]]:
                     seconds, peak = fresh.submit(_tokenize, path, cache).result()
                 form = "as one line" if suffix == ".txt" else "of JSON Lines"
                 rates = {"mb_per_s": megabytes / seconds, "peak_rss_mib": peak}
-                rows.append(_row(f"tokenize {megabytes} MB {form}", seconds, **rates))
+                rows.append(timed_row(f"tokenize {megabytes} MB {form}", {OURS: seconds}, **rates))
         return rows + [_load(path, cache, *batch) for batch in _BATCHES]
-
-
-def _row(case: str, seconds: float, **columns: float | None) -> dict[str, Any]:
-    return {"case": case, "seconds": {"ours": seconds}, "ours": "ours", "peer": None, **columns}
 
 
 def _write_corpus(path: Path, size: int) -> None:
@@ -68,12 +64,11 @@ def _peak_rss_mib() -> float | None:
     return int(found[1]) / 1024 if found else None
 
 
-def _load(path: Path, cache: Path, batch_size: int, seq_len: int) -> dict[str, Any]:
+def _load(path: Path, cache: Path, batch_size: int, seq_len: int) -> BenchRow:
     loader = load_corpus(path, seq_len=seq_len, cache_dir=cache).train_loader(batch_size)
     start = time.process_time()
     for step in range(_STEPS):
         loader.batch(step)
     seconds = (time.process_time() - start) / _STEPS
-    return _row(
-        f"load a batch of {batch_size}×{seq_len}", seconds, tokens_per_s=batch_size * seq_len / seconds
-    )
+    rate = batch_size * seq_len / seconds
+    return timed_row(f"load a batch of {batch_size}×{seq_len}", {OURS: seconds}, tokens_per_s=rate)

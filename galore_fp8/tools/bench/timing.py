@@ -4,23 +4,35 @@ A card's clock drifts with its power and heat, so the rivals take turns in a shu
 graph of (evict L2, call) pairs; a graph of the evictions alone is timed with them and subtracted.
 """
 
+import functools
 import random
 import statistics
 import time
+import timeit
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import median
+from typing import Any
 
 import torch
+from torch import Tensor
 
-Contender = Callable[[], object]
+from galore_fp8.tools.bench import OURS, BenchRow, timed_row
+from galore_fp8.training.device import GIB, device_name
+
+Call = Callable[[], object]
 
 SAMPLE_SECONDS = 4e-3
 MOST_REPEATS = 16
 RESOLUTION_SECONDS = 1e-7
+# Rounding both operands to E4M3 moves a product by about 0.037 of its norm.
+LARGEST_ERROR = 0.06
+# Quick steps go on for this long, since a card takes a while to settle at the clock its power allows.
+FEWEST_SECONDS = 2.0
 
 
 def compare(
-    contenders: Mapping[str, Contender],
+    contenders: Mapping[str, Call],
     *,
     device: torch.device | None = None,
     optional: Collection[str] = (),
@@ -39,14 +51,12 @@ def compare(
         name: call for name, call in contenders.items() if first_call(name, call, optional=name in optional)
     }
     if device.type != "cuda":
-        return {
-            name: statistics.median(_host_seconds(call) for _ in range(3)) for name, call in working.items()
-        }
+        return {name: median(timeit.repeat(call, repeat=3, number=1)) for name, call in working.items()}
     with torch.cuda.device(device):
         return _compare_graphs(working, device, rounds)
 
 
-def first_call(name: str, call: Contender, *, optional: bool) -> bool:
+def first_call(name: str, call: Call, *, optional: bool) -> bool:
     """Whether `call` works. If it is optional, its failure is only a warning."""
     try:
         call()
@@ -65,15 +75,7 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _host_seconds(call: Contender) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def _compare_graphs(
-    contenders: Mapping[str, Contender], device: torch.device, rounds: int
-) -> dict[str, float]:
+def _compare_graphs(contenders: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
     # Reading evicts as well as writing does, and leaves no dirty lines for the next call to write back.
     filler = torch.ones(torch.cuda.get_device_properties(device).L2_cache_size // 4096, 4096, device=device)
 
@@ -93,14 +95,14 @@ def _compare_graphs(
     }
 
 
-def _repeats(call: Contender) -> int:
+def _repeats(call: Call) -> int:
     start, end = _events_around(call)
     end.synchronize()
     seconds = max(start.elapsed_time(end) / 1e3, RESOLUTION_SECONDS)
     return max(1, min(round(SAMPLE_SECONDS / seconds), MOST_REPEATS))
 
 
-def _events_around(call: Contender) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+def _events_around(call: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     call()
@@ -111,7 +113,7 @@ def _events_around(call: Contender) -> tuple[torch.cuda.Event, torch.cuda.Event]
 class _Graph:
     """`calls`, repeated, as one CUDA graph."""
 
-    def __init__(self, calls: list[Contender], repeats: int) -> None:
+    def __init__(self, calls: list[Call], repeats: int) -> None:
         self.graph, self.repeats = torch.cuda.CUDAGraph(), repeats
         self.samples: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         stream = torch.cuda.Stream()
@@ -128,4 +130,74 @@ class _Graph:
         self.samples.append(_events_around(self.graph.replay))
 
     def seconds(self) -> float:
-        return statistics.median(start.elapsed_time(end) for start, end in self.samples) / 1e3 / self.repeats
+        return median(start.elapsed_time(end) for start, end in self.samples) / 1e3 / self.repeats
+
+
+def measure(
+    case: str,
+    contenders: Mapping[str, Callable[[], Tensor]],
+    expected: Tensor,
+    *,
+    peers: Sequence[str],
+    **details: Any,
+) -> BenchRow:
+    """Time the contenders whose first result is `expected`, up to FP8's rounding.
+
+    Ours must be right; another is left out with a warning. The row's peer is the fastest of `peers`, or
+    else of whatever ran.
+    """
+    right = {
+        name: call
+        for name, call in contenders.items()
+        if first_call(name, functools.partial(check, name, call, expected.float()), optional=name != OURS)
+    }
+    seconds = compare(right, device=expected.device)
+    others = [name for name in peers if name in seconds] or [name for name in seconds if name != OURS]
+    return timed_row(case, seconds, min(others, key=seconds.__getitem__, default=None), **details)
+
+
+def check(name: str, call: Callable[[], Tensor], expected: Tensor, limit: float = LARGEST_ERROR) -> None:
+    error = (call().reshape(expected.shape) - expected).norm() / expected.norm()
+    if not error < limit:
+        raise RuntimeError(f"the result of {name} is off by {error:.2g} of its norm")
+
+
+def normal(*shape: int, device: torch.device) -> Tensor:
+    """Random BF16 values: a card draws less power on zeros, and runs faster than on real data."""
+    generator = torch.Generator(device).manual_seed(hash(shape))
+    return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+
+
+def writing(out: Tensor, call: Callable[[Tensor], object], fill: float = torch.nan) -> Callable[[], Tensor]:
+    """A contender that runs `call` on an output of its own, shaped like `out`, and returns that."""
+    own = torch.full_like(out, fill)
+
+    def contender() -> Tensor:
+        call(own)
+        return own
+
+    return contender
+
+
+def speed(tokens: int, plain: Sequence[float], refreshing: Sequence[float], frequency: float) -> BenchRow:
+    """Spread the refreshes over the run. `frequency` is the share of steps that refresh."""
+    plain_seconds = statistics.median(plain or refreshing)
+    extra = frequency * max(0.0, statistics.median(refreshing) - plain_seconds) if refreshing else 0.0
+    return {
+        "tokens_per_s": tokens / (plain_seconds + extra),
+        "plain_tokens_per_s": tokens / plain_seconds,
+        "refresh_share": extra / (plain_seconds + extra),
+        "refresh_frequency": frequency,
+        "tokens_per_step": tokens,
+        "plain_seconds": list(plain),
+        "refresh_seconds": list(refreshing),
+    }
+
+
+def memory(device: torch.device) -> BenchRow:
+    on_gpu = device.type == "cuda"
+    return {
+        "device": device_name(device),
+        "allocated_gib": torch.cuda.max_memory_allocated(device) / GIB if on_gpu else None,
+        "reserved_gib": torch.cuda.max_memory_reserved(device) / GIB if on_gpu else None,
+    }

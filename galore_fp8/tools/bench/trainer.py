@@ -1,13 +1,15 @@
 """A stock Hugging Face Llama under transformers' `Trainer`: this library beside `optim="galore_adamw"`."""
 
 import contextlib
-import dataclasses
 import gc
+import importlib
+import importlib.util
 import statistics
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -15,7 +17,7 @@ import transformers
 from torch import Tensor
 
 from galore_fp8 import GaLoreAdamW, convert_to_fp8, galore_param_groups, project_gradients
-from galore_fp8.tools.bench.galore_peer import import_galore_torch
+from galore_fp8.tools.bench import OURS, BenchRow, timed_row
 from galore_fp8.tools.bench.timing import now
 
 GAP = 200  # each side's refresh is spread over this many steps
@@ -23,8 +25,7 @@ _ACCUMULATION = 2
 _SCALE = 0.25
 
 
-@dataclasses.dataclass(frozen=True)
-class _Case:
+class _Case(NamedTuple):
     name: str
     sizes: dict[str, int]
     rank: int
@@ -32,19 +33,15 @@ class _Case:
     seq_len: int
 
 
-def _sizes(vocab: int, width: int, mlp: int, layers: int, heads: int) -> dict[str, int]:
-    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    return dict(zip(names, (vocab, width, mlp, layers, heads), strict=True))
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_LARGE = _Case("1B", dict(zip(_SIZES, (32000, 2048, 5504, 24, 32), strict=True)), 512, 8, 2048)
+_SMALL = _Case("tiny", dict(zip(_SIZES, (256, 128, 256, 2, 4), strict=True)), 16, 2, 64)
 
 
-_LARGE = _Case("1B", _sizes(32000, 2048, 5504, 24, 32), 512, 8, 2048)
-_SMALL = _Case("tiny", _sizes(256, 128, 256, 2, 4), 16, 2, 64)
-
-
-def run(device: torch.device, *, quick: bool = False) -> list[dict[str, Any]]:
+def bench_trainer(device: torch.device, *, quick: bool = False) -> list[BenchRow]:
     """A row for each side: a step with its share of a refresh. Both have BF16 weights, and clip."""
     case = _LARGE if device.type == "cuda" and not quick else _SMALL
-    sides = {"ours": _ours(case, device)}
+    sides = {OURS: _ours(case, device)}
     try:
         sides["galore_adamw"] = _theirs(case, device)
     except ModuleNotFoundError as error:
@@ -52,15 +49,8 @@ def run(device: torch.device, *, quick: bool = False) -> list[dict[str, Any]]:
     tokens = _ACCUMULATION * case.micro_batch_size * case.seq_len
     seconds = {name: side["step_s"] + side["refresh_s"] / GAP for name, side in sides.items()}
     return [
-        {
-            "table": f"{case.name}, rank {case.rank}",
-            "case": name,
-            "seconds": seconds if name == "ours" else {name: seconds[name]},
-            "ours": name,
-            "peer": "galore_adamw",
-            "tokens_per_s": tokens / seconds[name],
-            **side,
-        }
+        timed_row(name, seconds if name == OURS else {name: seconds[name]}, "galore_adamw", ours=name)
+        | {"table": f"{case.name}, rank {case.rank}", "tokens_per_s": tokens / seconds[name], **side}
         for name, side in sides.items()
     ]
 
@@ -82,7 +72,7 @@ def _theirs(case: _Case, device: torch.device) -> dict[str, float]:
         "optim_target_modules": [r".*attn.*", r".*mlp.*"],
         "optim_args": f"rank={case.rank}, update_proj_gap={GAP}, scale={_SCALE}",
     }
-    with _timed_svds(device) as svd_seconds:
+    with timed_svds(device) as svd_seconds:
         times, result = _train(_model(case, device), case, device, 5, None, **options)
     return {"step_s": statistics.median(times[2:]), "refresh_s": sum(svd_seconds), **result}
 
@@ -131,9 +121,27 @@ def _train(
     return times, result
 
 
+def import_galore_torch() -> Any:
+    """Its AdamW's module. The package's `__init__` is not run, since it needs bitsandbytes."""
+    if "galore_torch" not in sys.modules:
+        spec = importlib.util.find_spec("galore_torch")
+        if spec is None:
+            raise ModuleNotFoundError("galore-torch is not installed", name="galore_torch")
+        sys.modules["galore_torch"] = importlib.util.module_from_spec(spec)
+    adamw = importlib.import_module("galore_torch.adamw")
+    # The names that transformers' Trainer imports.
+    names = {"GaLoreAdamW": adamw.AdamW, "GaLoreAdamW8bit": None, "GaLoreAdafactor": None}
+    for name, value in names.items():
+        vars(sys.modules["galore_torch"]).setdefault(name, value)
+    return adamw
+
+
 @contextlib.contextmanager
-def _timed_svds(device: torch.device) -> Iterator[list[float]]:
-    """Yields the seconds of each SVD that galore-torch asks for. Only the first of a shape is run."""
+def timed_svds(device: torch.device) -> Iterator[list[float]]:
+    """Yields the seconds of each SVD that galore-torch asks for.
+
+    A whole refresh takes minutes. So weights of one shape share one SVD, whose time counts for each.
+    """
     adamw = import_galore_torch()
     exact = adamw.GaLoreProjector.get_orthogonal_matrix
     first: dict[torch.Size, tuple[Tensor, float]] = {}
@@ -141,7 +149,7 @@ def _timed_svds(device: torch.device) -> Iterator[list[float]]:
 
     def basis(projector: Any, grad: Tensor, rank: int, type: str) -> Tensor:
         if grad.shape not in first:
-            exact(projector, grad[:256, :256], 8, type)  # loads the solver
+            exact(projector, grad[:128, :128], 8, type)  # loads the solver
             start = now(device)
             first[grad.shape] = exact(projector, grad, rank, type), now(device) - start
         seconds.append(first[grad.shape][1])

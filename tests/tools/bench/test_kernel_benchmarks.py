@@ -5,9 +5,8 @@ import torch
 
 from galore_fp8.cli.bench import format_rows
 from galore_fp8.cli.main import main
-from galore_fp8.tools.bench import gemm
-from galore_fp8.tools.bench.rivals import measure
-from galore_fp8.tools.bench.timing import compare
+from galore_fp8.tools.bench import fp8
+from galore_fp8.tools.bench.timing import compare, measure
 
 CPU = torch.device("cpu")
 ONES = torch.ones(4)
@@ -33,7 +32,7 @@ def test_the_command_prints_and_saves_each_case(on_the_cpu, name, tmp_path, caps
 
 
 def test_a_failed_benchmark_costs_only_its_own_figures(on_the_cpu, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(gemm, "blockwise_gemm", lambda a, b, out: out)
+    monkeypatch.setattr(fp8, "blockwise_gemm", lambda a, b, out: out)
     assert main(["bench", "gemm", "quantize", "--out", str(tmp_path)]) == 1
     assert "the result of ours is off by nan" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["quantize.json"]

@@ -4,14 +4,12 @@ import json
 import pytest
 import torch
 
-from galore_fp8.cli.bench_training import plan_jobs
+from galore_fp8.cli.bench import plan_jobs
 from galore_fp8.cli.main import main
+from galore_fp8.tools.bench.timing import speed
 from galore_fp8.tools.bench.training import ours, results
-from galore_fp8.tools.bench.training.floors import Ceilings, floors
-from galore_fp8.tools.bench.training.plan import CONTENDERS, WORKLOADS
-from galore_fp8.tools.bench.training.processes import run_jobs
-from galore_fp8.tools.bench.training.profile import Kernel, summarize
-from galore_fp8.tools.bench.training.speed import speed
+from galore_fp8.tools.bench.training.jobs import CONTENDERS, WORKLOADS, measure_jobs
+from galore_fp8.tools.bench.training.profile import Ceilings, breakdown, floors
 from galore_fp8.training.build import build, model_config, outline_model
 from galore_fp8.training.step import Stepper
 
@@ -98,7 +96,7 @@ def test_kernels_are_told_apart_by_name_and_by_place():
         ("spin_kernel(long)", "optimizer"),
         ("nvjet_tst_128x256", "optimizer"),
     ]
-    profile = summarize([Kernel(name, 2.0**i) for i, (name, _) in enumerate(order)], 2.0**14, {"norm": 1.0})
+    profile = breakdown([(name, 2.0**i) for i, (name, _) in enumerate(order)], 2.0**14, {"norm": 1.0})
     expected = {family: sum(2.0**i for i, (_, f) in enumerate(order) if f == family) for _, family in order}
     assert {row["family"]: row["seconds"] for row in profile["families"]} == expected
     assert profile["busy"] == pytest.approx(0.5, abs=1e-3)
@@ -123,7 +121,7 @@ def test_new_figures_replace_old_ones_but_a_crash_does_not():
 
 
 def test_a_job_that_hangs_is_given_up():
-    ((_, row),) = run_jobs([job("tiny:projected")], wave=1, timeout=0.01)
+    ((_, row),) = measure_jobs([job("tiny:projected")], wave=1, timeout=0.01)
     assert row == {"status": "timed out"}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from galore_fp8.tools.sweep.pool import run_jobs, visible_gpus
+from galore_fp8.tools.sweep.launch import run_jobs, visible_gpus
 from tests.support.ranks import PATIENCE, wait_until
 
 pytestmark = pytest.mark.usefixtures("fork_server")

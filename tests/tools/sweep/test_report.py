@@ -7,7 +7,7 @@ import pytest
 
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
-from galore_fp8.cli.report import csv_text, markdown
+from galore_fp8.cli.sweep import csv_text, markdown
 from galore_fp8.tools.sweep.summary import summarize, write_trial
 
 config_of = functools.cache(lambda *overrides: load_config(overrides))

@@ -3,14 +3,7 @@
 from torch import Tensor
 
 from galore_fp8.kernels.fp8.quantized import BLOCK
-from galore_fp8.kernels.language import ceil_div, round_up
-
-__all__ = [
-    "ceil_div",
-    "get_col_major_tma_aligned_tensor",
-    "get_m_alignment_for_contiguous_layout",
-    "get_tma_aligned_size",
-]
+from galore_fp8.kernels.language import ceil_div, round_up  # noqa: F401 (DeepGEMM has ceil_div here)
 
 
 def get_m_alignment_for_contiguous_layout() -> int:

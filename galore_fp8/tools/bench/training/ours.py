@@ -3,9 +3,10 @@
 import time
 from dataclasses import replace
 
-from galore_fp8.tools.bench.training.plan import Job
+from galore_fp8.tools.bench import BenchRow
+from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed
+from galore_fp8.tools.bench.training.jobs import Job
 from galore_fp8.tools.bench.training.profile import profile_step
-from galore_fp8.tools.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
 from galore_fp8.tools.estimate import Sizes, estimate, model_without_data
 from galore_fp8.training.build import build
 from galore_fp8.training.config import Config
@@ -25,7 +26,7 @@ def rehearse(job: Job) -> None:
     _time_steps(Stepper(build(_hastened(config))), 1, 0.0)
 
 
-def measure(job: Job) -> Row:
+def measure(job: Job) -> BenchRow:
     config = job.config
     run = build(_hastened(config))
     stepper = Stepper(run)

@@ -1,12 +1,12 @@
 """Other libraries' training steps, each on transformers' Llama with BF16 weights and SDPA."""
 
-import copy
 import dataclasses
 import importlib
 import itertools
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from galore_fp8.tools.bench.galore_peer import import_galore_torch
-from galore_fp8.tools.bench.training.plan import Job
-from galore_fp8.tools.bench.training.speed import FEWEST_SECONDS, Row, memory, speed
+from galore_fp8.tools.bench import BenchRow
+from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed
+from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
+from galore_fp8.tools.bench.training.jobs import Job
 from galore_fp8.training.build import model_config, start_world
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.device import limit_memory
@@ -29,15 +30,15 @@ _LEARNING_RATE = 1e-4
 
 def rehearse(job: Job) -> None:
     """Compile on a model of one layer. The layers of the real one then find their code ready."""
-    trainer = _Trainer(job, layers=1)
-    trainer.find_gradients()
+    _Trainer(job, layers=1).find_gradients()
 
 
-def measure(job: Job) -> Row:
+def measure(job: Job) -> BenchRow:
     trainer = _Trainer(job)
     trainer.find_gradients()
-    refresh_seconds = trainer.make_optimizer()
-    trainer.update()
+    trainer.make_optimizer()
+    with timed_svds(trainer.device) if job.contender == "galore_torch" else nullcontext([]) as svds:
+        trainer.update()  # the only one that refreshes
     for _ in range(_WARM_UP_STEPS - 1):
         trainer.find_gradients()
         trainer.update()
@@ -52,7 +53,7 @@ def measure(job: Job) -> Row:
     if not loss.isfinite():
         raise FloatingPointError("the loss is not finite")
 
-    refreshing = [seconds + refresh_seconds for seconds in plain] if refresh_seconds else []
+    refreshing = [seconds + sum(svds) for seconds in plain] if svds else []
     frequency = 1 / job.config.optim.update_proj_gap if refreshing else 0.0
     row = speed(trainer.batch[..., 1:].numel(), plain, refreshing, frequency)
     return row | memory(trainer.device) | {"loss": loss.item()}
@@ -76,11 +77,10 @@ class _Trainer:
             self.model.gradient_checkpointing_enable()
         self.loss = _own_loss if self.name in ("galore_torch", "liger") else _compile(self.model)
 
-    def make_optimizer(self) -> float:
-        """Call once there are gradients. Returns the seconds that a refresh adds to a step."""
+    def make_optimizer(self) -> None:
         if self.name != "galore_torch":
             self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), _LEARNING_RATE, fused=True)
-            return 0.0
+            return
         optim = self.config.optim
         matrices = [weight for weight in self.model.model.layers.parameters() if weight.dim() == 2]
         options = {
@@ -90,20 +90,8 @@ class _Trainer:
             "proj_type": "std",
         }
         others = [param for param in self.model.parameters() if not any(param is m for m in matrices)]
-        library = import_galore_torch()
         groups = [{"params": others}, {"params": matrices, **options}]
-        self.optimizer = library.AdamW(groups, _LEARNING_RATE, no_deprecation_warning=True)
-
-        # A whole refresh takes minutes. So weights of one shape share one SVD, whose time counts for each.
-        found = {}
-        for weight in {weight.shape: weight for weight in matrices}.values():
-            library.GaLoreProjector(1).project(weight.grad[:128, :128], 0)  # loads the solver
-            projector, start = library.GaLoreProjector(**options), Moment(self.device)
-            projector.project(weight.grad, 0)
-            found[weight.shape] = projector, Moment(self.device).seconds_since(start)
-        for weight in matrices:
-            self.optimizer.state[weight].update(step=1, projector=copy.deepcopy(found[weight.shape][0]))
-        return sum(found[weight.shape][1] for weight in matrices)
+        self.optimizer = import_galore_torch().AdamW(groups, _LEARNING_RATE, no_deprecation_warning=True)
 
     def find_gradients(self) -> Tensor:
         for tokens in self.batch:

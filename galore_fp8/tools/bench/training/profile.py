@@ -1,16 +1,23 @@
-"""Where the GPU's time goes in one step of ours, by family of kernels."""
+"""Where the GPU's time goes in one step of ours, by family of kernels, and the least that each could take.
+
+That floor is the family's arithmetic or traffic over a measured ceiling.
+"""
 
 import itertools
 import re
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from galore_fp8.tools.bench.training.floors import floors, measure_ceilings
+from galore_fp8.models import Architecture
+from galore_fp8.tools.bench import BenchRow
+from galore_fp8.tools.estimate import Sizes
+from galore_fp8.training.config import Config
 from galore_fp8.training.step import Stepper
 
 _TOP = 30
@@ -28,11 +35,8 @@ _FAMILIES = {
     "cross-entropy": "cross_entropy",
     "other": "",
 }
-
-
-class Kernel(NamedTuple):
-    name: str
-    seconds: float
+_SIDE = 8192
+_CALLS = 200
 
 
 def profile_step(stepper: Stepper, step: int, step_seconds: float) -> dict[str, Any]:
@@ -54,18 +58,18 @@ def profile_step(stepper: Stepper, step: int, step_seconds: float) -> dict[str, 
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     # torch also draws a range over `Optimizer.step` on the GPU's line.
     events = sorted((e for e in events if not e.is_user_annotation), key=lambda e: e.time_range.start)
-    kernels = [Kernel(event.name, event.time_range.elapsed_us() / 1e6) for event in events]
+    kernels = [(event.name, event.time_range.elapsed_us() / 1e6) for event in events]
 
     ceilings = measure_ceilings(run.world.device)
     least = floors(run.config, run.model_config, ceilings)
-    return summarize(kernels, step_seconds, least) | {"ceilings": ceilings._asdict()}
+    return breakdown(kernels, step_seconds, least) | {"ceilings": ceilings._asdict()}
 
 
-def summarize(kernels: Sequence[Kernel], step_seconds: float, least: dict[str, float]) -> dict[str, Any]:
-    """`kernels` are a step's, in the order in which they ran. `least` has the families' floors."""
+def breakdown(kernels: list[tuple[str, float]], step_seconds: float, least: dict[str, float]) -> BenchRow:
+    """`kernels` are a step's names and seconds, in the order of running. `least` has the families' floors."""
     by_family: dict[str, float] = defaultdict(float)
     by_name: dict[tuple[str, str], list[float]] = {}
-    for (name, seconds), family in zip(kernels, _families([k.name for k in kernels]), strict=True):
+    for (name, seconds), family in zip(kernels, _families([name for name, _ in kernels]), strict=True):
         by_family[family] += seconds
         by_name.setdefault((family, name), []).append(seconds)
     top = sorted(by_name.items(), key=lambda item: -sum(item[1]))[:_TOP]
@@ -98,3 +102,80 @@ def _families(names: list[str]) -> list[str]:
         if "cross-entropy" in families[start:end]:
             families[start:end] = ["head GEMMs" if f == "layer GEMMs" else f for f in families[start:end]]
     return families
+
+
+class Ceilings(NamedTuple):
+    """cuBLAS on 8192³, in FP8 with one scale a tensor and fast accumulation; and a copy on the device."""
+
+    fp8_flops: float
+    bf16_flops: float
+    bytes_per_s: float
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    a, b = torch.randn(2, _SIDE, _SIDE, device=device, dtype=torch.bfloat16)
+    copy, one = torch.empty_like(a), torch.ones((), device=device)
+    bf16 = fp8 = 2 * _SIDE**3 / _seconds(lambda: torch.mm(a, b.T, out=copy))
+    if torch.cuda.get_device_capability(device) >= (8, 9):
+        x, y = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T
+        seconds = _seconds(lambda: torch._scaled_mm(x, y, one, one, out_dtype=a.dtype, use_fast_accum=True))
+        fp8 = 2 * _SIDE**3 / seconds
+    return Ceilings(fp8, bf16, 2 * a.nbytes / _seconds(lambda: copy.copy_(a)))
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    """The mean of enough calls in a row for the card's power limit to bind, as it does in training."""
+    call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / _CALLS
+
+
+def floors(config: Config, model: Architecture, ceilings: Ceilings) -> dict[str, float]:
+    """Seconds of one plain step on one GPU.
+
+    Traffic counts each input read once and each output written once, in one layout and without scales.
+    """
+    sizes, train = Sizes(config, model), config.train
+    tokens, layers = train.sequences(1) * train.seq_len, model.num_hidden_layers
+    forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
+    fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
+    width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
+    matrices = [each for gemm in sizes.gemms for each in gemm]
+    ranks = [each.width if config.optim.projected and each.basis_elements else 0 for each in matrices]
+
+    # These are for one token in one layer.
+    gemms = 2 * (forwards + 1) * sizes.layer_matrices + 2 * sum(
+        rank * (each.rows + each.columns) if rank else each.rows * each.columns
+        for rank, each in zip(ranks, matrices, strict=True)
+    )
+    attention = (2 * forwards + 5) * queries * train.seq_len  # causal, with the scores formed again
+    traffic = {
+        "norm": 2 * width * (forwards * (2 * stream + 2 + operand) + 3 * stream + 2),
+        "swiglu": inner * (forwards * (4 + operand + 2 * fp8) + 2 + 5 * operand),
+        "rope": forwards * 4 * (queries + keys) + (2 + operand) * (queries + 2 * keys),
+        "quantize": fp8 * (3 * (forwards * queries + sum(ranks)) + (stream + 1) * width),
+    }
+    least = {family: tokens * layers * size / ceilings.bytes_per_s for family, size in traffic.items()}
+    copies = 2 + stream if train.reuse_weights else (forwards + 1) * train.micro_batches(1) * (1 + stream)
+    least["quantize"] += fp8 * layers * sizes.layer_matrices * copies / ceilings.bytes_per_s
+    return least | {
+        "layer GEMMs": tokens * layers * gemms / (ceilings.fp8_flops if fp8 else ceilings.bf16_flops),
+        "attention": tokens * layers * attention / ceilings.bf16_flops,
+        "head GEMMs": tokens * 6 * width * model.vocab_size / ceilings.bf16_flops,
+        "cross-entropy": tokens * 4 * model.vocab_size / ceilings.bytes_per_s,
+        "optimizer": _optimizer_floor(sizes, ceilings),
+    }
+
+
+def _optimizer_floor(sizes: Sizes, ceilings: Ceilings) -> float:
+    """Weights and moments are read and written. Gradients are read for their norm, applied and zeroed."""
+    held, optim = sizes.held, sizes.config.optim
+    traffic = 2 * held["weights"] + 2 * held["moments"] + 3 * held["gradients"] + held["bases"]
+    low_rank = [each for gemm in sizes.gemms for each in gemm if each.basis_elements]
+    layer = sum(2 * each.rows * each.columns * each.width for each in low_rank)
+    flops = (1 if optim.projected else 2) * sizes.model.num_hidden_layers * layer
+    return max(traffic / ceilings.bytes_per_s, flops / ceilings.bf16_flops)

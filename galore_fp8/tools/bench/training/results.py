@@ -1,12 +1,11 @@
-"""The rows of the training benchmark: kept in `training.json`, and printed as tables."""
+"""The rows of the training benchmark: kept in `training.json`, printed as tables, and plotted."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from galore_fp8.tools.bench.training.plan import CONTENDERS, WORKLOADS
-
-Row = dict[str, Any]
+from galore_fp8.tools.bench import BenchRow
+from galore_fp8.tools.bench.training.jobs import CONTENDERS, WORKLOADS
 
 VERSION = 1
 FILE = "training.json"
@@ -20,9 +19,12 @@ _COLUMNS = {
     "estimated_gib": ("estimated", ".1f"),
     "busy": ("GPU busy", ".0%"),
 }
+_OUR_COLOR, _PEER_COLOR = "#1f6feb", "#9aa4af"
+# A refresh that takes more of the time than this gets the speed without it noted too.
+_NOTABLE_SHARE = 0.1
 
 
-def read_rows(folder: Path) -> list[Row]:
+def read_rows(folder: Path) -> list[BenchRow]:
     file = folder / FILE
     if not file.exists():
         return []
@@ -35,7 +37,7 @@ def read_rows(folder: Path) -> list[Row]:
         raise ValueError(f"cannot add to {file}: {error}") from error
 
 
-def merge(rows: list[Row], new: Row) -> list[Row]:
+def merge(rows: list[BenchRow], new: BenchRow) -> list[BenchRow]:
     """`new` replaces the row of the same card, workload and contender, but a crash replaces no figures."""
     same = [row for row in rows if all(row.get(k) == new.get(k) for k in ("device", "workload", "contender"))]
     if new["status"] not in ("ok", "out of memory") and any(row["status"] == "ok" for row in same):
@@ -43,27 +45,27 @@ def merge(rows: list[Row], new: Row) -> list[Row]:
     return [*(row for row in rows if row not in same), new]
 
 
-def write_rows(folder: Path, rows: list[Row]) -> None:
+def write_rows(folder: Path, rows: list[BenchRow]) -> None:
     partial = folder / f".{FILE}.partial"
     partial.write_text(json.dumps({"version": VERSION, "rows": rows}, indent=1) + "\n", encoding="utf-8")
     partial.replace(folder / FILE)
 
 
-def by_workload(rows: list[Row]) -> dict[str, list[Row]]:
+def by_workload(rows: list[BenchRow]) -> dict[str, list[BenchRow]]:
     """The rows from the card that was measured last, since cards do not compare."""
     card = next((row["device"] for row in reversed(rows) if "device" in row), None)
-    groups: dict[str, list[Row]] = {}
+    groups: dict[str, list[BenchRow]] = {}
     for row in sorted(rows, key=_place):
         if row.get("device", card) == card:
             groups.setdefault(row["workload"], []).append(row)
     return groups
 
 
-def _place(row: Row) -> tuple[int, int]:
+def _place(row: BenchRow) -> tuple[int, int]:
     return list(WORKLOADS).index(row["workload"].split()[0]), list(CONTENDERS).index(row["contender"])
 
 
-def table(workload: str, rows: list[Row]) -> str:
+def table(workload: str, rows: list[BenchRow]) -> str:
     """Memory is the peak, in GiB. A peer counts at its speed between refreshes."""
     peers = [row for row in rows if row["status"] == "ok" and not CONTENDERS[row["contender"]].ours]
     best = max((row["plain_tokens_per_s"] for row in peers), default=None)
@@ -80,7 +82,7 @@ def table(workload: str, rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def profile_table(row: Row) -> str:
+def profile_table(row: BenchRow) -> str:
     profile = row["profile"]
     ceilings = profile["ceilings"]
     lines = [
@@ -94,3 +96,51 @@ def profile_table(row: Row) -> str:
         share = family["seconds"] / profile["step_seconds"]
         lines.append(f"  {family['family']:16}{1e3 * family['seconds']:9.1f}{share:9.1%}{floor:>9}")
     return "\n".join(lines)
+
+
+def plot(rows: list[BenchRow], folder: Path) -> None:
+    """Speed and peak memory as bars: a row of the figure for each workload on which a peer was measured."""
+    from matplotlib.figure import Figure  # takes a second to load
+
+    groups = {
+        workload: sorted(group, key=lambda row: row.get("tokens_per_s", 0))
+        for workload, group in by_workload(rows).items()
+        if any(row["status"] == "ok" for row in group)
+    }
+    compared = {w: g for w, g in groups.items() if any(not CONTENDERS[row["contender"]].ours for row in g)}
+    groups = compared or groups
+    if not groups:
+        return
+    heights = [len(group) + 2.5 for group in groups.values()]
+    figure = Figure(figsize=(10, 0.3 * sum(heights)), layout="constrained")
+    grid = figure.subplots(len(groups), 2, squeeze=False, sharey="row", height_ratios=heights)
+    for (workload, group), (speed, memory) in zip(groups.items(), grid, strict=True):
+        card = next(row["device"] for row in group if "device" in row)
+        _bars(speed, group, "tokens_per_s", [_speed_label(row) for row in group])
+        speed.set_title(
+            f"{workload} on {card}: tokens/s", loc="left", fontsize=10, weight="bold", parse_math=False
+        )
+        sizes = [f"{row['allocated_gib']:.1f}" if row.get("allocated_gib") else "" for row in group]
+        _bars(memory, group, "allocated_gib", sizes)
+        memory.set_title("peak memory allocated, GiB", loc="left", fontsize=10, weight="bold")
+    figure.savefig(folder / "training.png", dpi=150)
+
+
+def _speed_label(row: BenchRow) -> str:
+    if row["status"] != "ok":
+        return row["status"].partition(":")[0]
+    label = f"{row['tokens_per_s']:,.0f}"
+    if row["refresh_share"] > _NOTABLE_SHARE:
+        label += f" ({row['plain_tokens_per_s']:,.0f} between refreshes)"
+    return label
+
+
+def _bars(axes: Any, rows: list[BenchRow], key: str, labels: list[str]) -> None:
+    contenders, values = [CONTENDERS[row["contender"]] for row in rows], [row.get(key) or 0 for row in rows]
+    colors = [_OUR_COLOR if contender.ours else _PEER_COLOR for contender in contenders]
+    names = ["ours: " * contender.ours + contender.label for contender in contenders]
+    bars = axes.barh(names, values, color=colors, height=0.7)
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.set(xlim=(0, 1.2 * max(values) or 1), xticks=[])
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,27 +1,84 @@
-"""Each job in a process of its own, so that none inherits another's memory, patches or compiled code.
+"""What is measured: workloads, and the contenders that train them.
 
+Each job has a process of its own, so that none inherits another's memory, patches or compiled code.
 Importing and compiling take far longer than the timed steps and hardly use the GPU. So a wave of jobs
 does that side by side, and only once all are idle does each in turn have the GPU to itself.
 """
 
 import gc
 import importlib
-import importlib.metadata
 import multiprocessing
 import os
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from importlib.metadata import distributions
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import NamedTuple
 
-from galore_fp8.tools.bench.training.plan import CONTENDERS, Job
+from galore_fp8.tools.bench import BenchRow
+from galore_fp8.training.config import Config
 
+
+class Contender(NamedTuple):
+    """`overrides` are applied to the workload. A peer reads only sizes, rank, gap and clipping from it."""
+
+    label: str
+    overrides: str
+    ours: bool = True
+
+
+class Workload(NamedTuple):
+    overrides: str
+    contenders: tuple[str, ...]
+
+
+class Job(NamedTuple):
+    """One contender on one workload, with at least `steps` timed steps."""
+
+    workload: str
+    contender: str
+    config: Config
+    steps: int
+    profile: bool
+
+
+# In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
+CONTENDERS = {
+    "projected": Contender("galore_projected", "optim=galore_projected"),
+    "orthogonal": Contender("galore_orthogonal (default)", "optim=galore_orthogonal"),
+    "quality": Contender("galore_quality", "optim=galore_quality"),
+    "residual": Contender("galore_full", "optim=galore_full"),
+    "full": Contender("full gradients, no residual", "optim=galore_projected optim.gradient=full"),
+    "bf16": Contender("galore_projected in BF16", "optim=galore_projected precision=bf16"),
+    "galore_torch": Contender("galore-torch", "optim=galore_paper", ours=False),
+    "liger": Contender("Liger, AdamW", "optim=adamw", ours=False),
+    "compiled": Contender("compiled BF16, AdamW", "optim=adamw", ours=False),
+    "torchao": Contender("torchao FP8 tensorwise, AdamW", "optim=adamw", ours=False),
+}
+
+_SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
+WORKLOADS = {
+    "7b": Workload("experiment=bench_7b", tuple(CONTENDERS)),
+    "1b": Workload("experiment=bench_1b", tuple(CONTENDERS)),
+    "7b_24gb": Workload("experiment=7b_24gb", ("projected",)),
+    "7b_18gb": Workload("experiment=7b_24gb optim.rank=256 train.memory_limit_gib=18", ("projected",)),
+    "60m": Workload(f"model=llama_60m {_SHORT}", ("projected", "bf16")),
+    "130m": Workload(f"model=llama_130m {_SHORT}", ("projected", "bf16")),
+    "350m": Workload(f"model=llama_350m {_SHORT}", ("projected", "bf16")),
+    "tiny": Workload(
+        "data=random data.path=random:256 model.dtype=bf16 train.seq_len=32 train.micro_batch_size=2 "
+        "train.grad_accum=2",
+        ("projected", "residual", "bf16", "galore_torch"),
+    ),
+}
+GPU_DEFAULT = ("7b", "1b", "7b_24gb")
+CPU_DEFAULT = ("tiny",)
 _PEER_MODULES = ("galore_torch", "liger_kernel", "torchao")
 _COMPILE_THREADS = 4
 
 
-def run_jobs(jobs: Sequence[Job], wave: int, timeout: float) -> Iterator[tuple[Job, dict[str, Any]]]:
+def measure_jobs(jobs: Sequence[Job], wave: int, timeout: float) -> Iterator[tuple[Job, BenchRow]]:
     """Each job with its row, whose "status" is "ok" or says why there are no figures.
 
     Args:
@@ -51,12 +108,12 @@ class _Worker:
         self._process.start()
         theirs.close()
 
-    def measure(self, deadline: float) -> dict[str, Any]:
+    def measure(self, deadline: float) -> BenchRow:
         if self._process.is_alive():
             self._pipe.send("measure")
         return self.receive(deadline)
 
-    def receive(self, deadline: float) -> dict[str, Any]:
+    def receive(self, deadline: float) -> BenchRow:
         try:
             if self._pipe.poll(max(0.0, deadline - time.monotonic())):
                 return self._pipe.recv()
@@ -88,11 +145,11 @@ def _work(job: Job, pipe: Connection) -> None:
         print(f"{job.workload}, {job.contender}, while warming up: {_status(error)}", flush=True)
     gc.collect()
     torch.cuda.empty_cache()
+    packages = ("triton", "transformers", *_PEER_MODULES)
+    versions = {"torch": torch.__version__} | {p: d.version for p in packages for d in distributions(name=p)}
     device = device_name(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    versions = {"torch": torch.__version__} | _versions()
-    pipe.send(
-        {"status": "ready", "device": device, "versions": versions, "ready_s": time.perf_counter() - start}
-    )
+    ready_s = time.perf_counter() - start
+    pipe.send({"status": "ready", "device": device, "versions": versions, "ready_s": ready_s})
 
     pipe.recv()
     start = time.perf_counter()
@@ -112,8 +169,3 @@ def _status(error: Exception) -> str:
     if "out of memory" in message.lower():
         return "out of memory"
     return f"failed: {type(error).__name__}: {message[:200]}"
-
-
-def _versions() -> dict[str, str]:
-    names = ("triton", "transformers", *_PEER_MODULES)
-    return {name: found.version for name in names for found in importlib.metadata.distributions(name=name)}

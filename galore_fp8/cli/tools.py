@@ -1,0 +1,156 @@
+"""`galore-fp8 smoke`, `estimate`, `eval` and `export`: the commands about one config or one model.
+
+Each imports its tool only once its arguments are checked, since torch takes seconds to load.
+"""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from galore_fp8.cli.config import load_config, plain_errors, quote_text
+from galore_fp8.cli.tables import format_seconds, format_table
+from galore_fp8.training.config import Config, nest
+from galore_fp8.training.folder import RECORD, read_run
+
+# For smoke it stands in for the tokenizer's size, which only reading the data would tell.
+_USUAL_VOCABULARY = 32_000
+_SOURCE_KEYS = ("path", "text_column", "columns", "encoding", "sample_by", "name", "revision", "streaming")
+# eval's settings: the config keys of training that bear on a model's loss.
+_EVAL_KEYS = (
+    *(f"data.{name}" for name in (*_SOURCE_KEYS, "special_tokens", "cache_dir", "mask_documents")),
+    "precision",
+    "train.seq_len",
+    "train.micro_batch_size",
+    "train.eval_sequences",
+    "train.reuse_weights",
+)
+# For a model that comes with no run's config.
+_PRETRAINED = {"precision": "fp32", "train.seq_len": 1024, "train.micro_batch_size": 4}
+
+
+def _config_from(argv: list[str], command: str, about: str) -> Config:
+    parser = argparse.ArgumentParser(f"galore-fp8 {command}", description=about)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train: model=llama_7b")
+    parser.add_argument("--config-dir", metavar="DIR", help="further choices for the groups, as for train")
+    arguments = parser.parse_intermixed_args(argv)
+    return load_config(arguments.overrides, arguments.config_dir)
+
+
+def smoke(argv: list[str]) -> int:
+    config = _config_from(argv, "smoke", "Check every kernel against plain fp32 arithmetic on this device.")
+
+    import torch
+
+    from galore_fp8.kernels.dispatch import describe_paths
+    from galore_fp8.smoke import checks, compile_ahead, helpers_that_fit, run_check
+    from galore_fp8.tools.bench.timing import compare
+    from galore_fp8.training.build import model_config
+    from galore_fp8.training.device import choose_device, device_name, usable_precision
+
+    device = choose_device()
+    sized = config.model.pretrained is not None or config.model.vocab_size is not None
+    model = model_config(config, 1 if sized else _USUAL_VOCABULARY)
+    fp8, paths = usable_precision(config.precision, device) == "fp8", describe_paths(device)
+    print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
+    rows, faults = [["kernel", "sizes", "path", "error", "allowed", "time", "result"]], []
+    with compile_ahead(model, fp8, device, helpers_that_fit(device)):
+        for check in checks(fp8):
+            verdict = run_check(check, model, fp8, device)
+            sizes = error = allowed = "-"
+            if probe := verdict.probe:
+                sizes = "×".join(map(str, probe.sizes))
+                error, allowed = f"{verdict.error:.1e}", f"{probe.tolerance:.1e}"
+            result = "FAULT" if verdict.fault else "ok"
+            rows.append([check.kernel, sizes, paths[check.family], error, allowed, "-", result])
+            if verdict.fault:
+                faults.append(f"error: the {check.kernel} kernel {verdict.fault}\n")
+    # Only now is the GPU free of the helpers. All the inputs would not fit at once, so they are made anew.
+    for check, row in zip(checks(fp8), rows[1:], strict=True):
+        if probe := run_check(check, model, fp8, device).probe:
+            row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
+    print(format_table(rows, text_columns=3))
+    sys.stderr.writelines(faults)
+    return 1 if faults else 0
+
+
+def estimate(argv: list[str]) -> int:
+    about = "Print the peak GPU memory of a run by part. It needs no GPU, and reads no data."
+    config = _config_from(argv, "estimate", about)
+
+    from galore_fp8.tools import estimate as memory
+    from galore_fp8.training.device import GIB
+
+    model = memory.model_without_data(config)
+    parts = memory.estimate(config, model)
+    total, parameters = sum(parts.values()), memory.Sizes(config, model).parameters
+    tokens = f"{config.train.micro_batch_size} × {config.train.seq_len}"
+    print(f"{parameters:,} parameters, {tokens} tokens at a time, on one GPU\n")
+    for part, size in (parts | {"peak reserved": total}).items():
+        print(f"{part:30}{size / GIB:8.2f} GiB")
+    print("\nThe CUDA context comes on top of what torch reserves.")
+    if config.parallel.strategy == "fsdp":
+        print("Several GPUs would divide the weights, gradients and moments among them.")
+        print("FSDP's buffers for the layers in flight are not counted.")
+    if (limit := config.train.memory_limit_gib) is not None and total > limit * GIB:
+        print(f"This is above train.memory_limit_gib={limit:g}.")
+    return 0
+
+
+def evaluate(argv: list[str]) -> int:
+    about = "Print a model's loss and perplexity as JSON, on data.path or its own held-out text."
+    parser = argparse.ArgumentParser("galore-fp8 eval", description=about)
+    parser.add_argument("model", metavar="MODEL", help="a run's folder, a transformers folder or a Hub name")
+    parser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help=", ".join(_EVAL_KEYS))
+    arguments = parser.parse_args(argv)
+    given = {"train.eval_sequences": 0} | dict(map(_setting, arguments.settings))
+
+    from galore_fp8.tools.evaluate import evaluate_pretrained, evaluate_run
+
+    folder, own_data = Path(arguments.model).expanduser(), given.get("data.path") is None
+    if (folder / RECORD).exists():
+        if not own_data:  # how the run read its own data says nothing of this
+            given = {f"data.{name}": getattr(Config().data, name) for name in _SOURCE_KEYS} | given
+        result = evaluate_run(folder, _changed(read_run(folder).config, given), own_data=own_data)
+    elif own_data:
+        raise ValueError(
+            f"{arguments.model} is not a run's folder, so it has no held-out text; give data.path"
+        )
+    else:
+        result = evaluate_pretrained(arguments.model, _changed(Config(), _PRETRAINED | given))
+    print(json.dumps({key: value if math.isfinite(value) else None for key, value in result.items()}))
+    return 0
+
+
+def _setting(argument: str) -> tuple[str, Any]:
+    key, equals, _ = argument.partition("=")
+    if not equals:
+        raise ValueError(f"expected KEY=VALUE, such as data.path={argument}")
+    if key not in _EVAL_KEYS:
+        raise ValueError(f"eval does not take {key}; it takes {', '.join(_EVAL_KEYS)}")
+    with plain_errors():
+        return key, OverridesParser.create().parse_overrides(quote_text([argument]))[0].value()
+
+
+def _changed(config: Config, settings: dict[str, Any]) -> Config:
+    values = config.flat() | settings
+    return Config.from_dict(nest(values | ({"model.dtype": "fp32"} if values["precision"] == "fp32" else {})))
+
+
+def export(argv: list[str]) -> int:
+    about = "Write a run's newest checkpoint and its tokenizer as a folder that transformers loads."
+    parser = argparse.ArgumentParser("galore-fp8 export", description=about)
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a run, or a checkpoints/step_* of it")
+    parser.add_argument("out_dir", type=Path, metavar="OUT_DIR", help="a new or empty folder")
+    parser.add_argument("--fp8", action="store_true", help="store the layers' matrices in 128×128 FP8 blocks")
+    arguments = parser.parse_args(argv)
+
+    from galore_fp8.tools.export import export_run
+
+    step = export_run(arguments.run_dir.expanduser(), arguments.out_dir.expanduser(), fp8=arguments.fp8)
+    print(f"wrote the weights of step {step} to {arguments.out_dir}")
+    return 0
