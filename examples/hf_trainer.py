@@ -22,7 +22,7 @@ def main(out_dir, steps=100):
 
     convert_to_fp8(model)
     groups = galore_param_groups(model, rank=32, update_proj_gap=8, scale=0.25)
-    optimizer = GaLoreAdamW(groups, lr=1e-2, max_grad_norm=1.0)
+    optimizer = GaLoreAdamW(groups, lr=1e-2)
     project_gradients(model, optimizer)
 
     arguments = TrainingArguments(
@@ -31,7 +31,6 @@ def main(out_dir, steps=100):
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
         gradient_checkpointing=True,
-        max_grad_norm=0.0,  # the optimizer clips, since Trainer cannot see projected gradients
         bf16=torch.cuda.is_available(),
         logging_steps=10,
         save_steps=10,

@@ -41,6 +41,7 @@ FORMER_VALUES: dict[str, Any] = {
     "data.columns": None,
     "data.encoding": None,
     "data.special_tokens": "text",
+    "model.model_type": "llama",
 }
 _LEASE_SECONDS = 30.0
 
