@@ -10,7 +10,7 @@ import statistics
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import distributions
 from pathlib import Path
@@ -47,7 +47,7 @@ BENCHMARKS = {
     "training": ("training", "whole training steps; see `galore-fp8 bench training --help`"),
 }
 TRAINING = "training"  # runs in processes of its own, and has its own command line
-_SUMMARIES = {"geometric mean": statistics.geometric_mean, "least": min}
+_SUMMARIES: dict[str, Callable] = {"geometric mean": statistics.geometric_mean, "least": min}
 _RATES = {"flops": "TFLOP/s", "bytes": "TB/s"}
 _STANDARD_KEYS = {"case", "seconds", "ours", "peer", "table", *_RATES}
 _PACKAGES = ("torch", "triton", "transformers", "sgl-deep-gemm", "torchao", "liger-kernel", "galore-torch")

@@ -22,7 +22,7 @@ MATRIX_LAYOUTS = {
 }
 
 
-class Plan:
+class GemmPlan:
     """All that the kernel is specialised on, as one argument whose attributes are compile-time constants."""
 
     def __init__(self, tiling: Tiling, **problem: object) -> None:
@@ -43,7 +43,7 @@ class Descriptor(TensorDescriptor):
         return self.base.dtype, *self.block_shape
 
 
-_plan = functools.cache(Plan)
+_plan = functools.cache(GemmPlan)
 
 
 def launch_hopper(problem: Problem, tiling: Tiling) -> Launch | None:

@@ -37,7 +37,7 @@ def bench_data(device: torch.device, *, quick: bool = False) -> list[BenchRow]:
                     seconds, peak = fresh.submit(_tokenize, path, cache).result()
                 form = "as one line" if suffix == ".txt" else "of JSON Lines"
                 rates = {"mb_per_s": megabytes / seconds, "peak_rss_mib": peak}
-                rows.append(timed_row(f"tokenize {megabytes} MB {form}", {OURS: seconds}, **rates))
+                rows.append(timed_row(f"tokenize {megabytes} MB {form}", {OURS: seconds}) | rates)
         return rows + [_load(path, cache, *batch) for batch in _BATCHES]
 
 

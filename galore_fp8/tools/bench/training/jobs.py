@@ -81,8 +81,7 @@ _COMPILE_THREADS = 4
 def measure_jobs(jobs: Sequence[Job], wave: int, timeout: float) -> Iterator[tuple[Job, BenchRow]]:
     """Each job with its row, whose "status" is "ok" or says why there are no figures.
 
-    Args:
-        timeout: The most seconds for a wave to get ready, and for one job's turn.
+    `timeout` is the most seconds for a wave to get ready, and for one job's turn.
     """
     for first in range(0, len(jobs), wave):
         workers = [_Worker(job) for job in jobs[first : first + wave]]

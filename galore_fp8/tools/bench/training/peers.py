@@ -37,7 +37,8 @@ def measure(job: Job) -> BenchRow:
     trainer = _Trainer(job)
     trainer.find_gradients()
     trainer.make_optimizer()
-    with timed_svds(trainer.device) if job.contender == "galore_torch" else nullcontext([]) as svds:
+    timer: Any = timed_svds(trainer.device) if job.contender == "galore_torch" else nullcontext([])
+    with timer as svds:
         trainer.update()  # the only one that refreshes
     for _ in range(_WARM_UP_STEPS - 1):
         trainer.find_gradients()
