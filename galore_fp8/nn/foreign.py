@@ -49,15 +49,16 @@ def list_weights(model: nn.Module) -> list[Listed]:
 
 
 def _role(model: nn.Module, prefix: str, module: nn.Module, param: Tensor) -> Role:
-    parent, _, name = prefix.rpartition(".")
     if param.dim() == 3 and _holds_experts(prefix, module):
         return Role.EXPERTS
     if param.dim() != 2:
         return Role.OTHER
-    if re.search("gate$|router", name):
-        siblings = model.get_submodule(parent).named_children()
-        if "router" in name or any(_holds_experts(*sibling) for sibling in siblings):
-            return Role.ROUTER
+    if "router" in prefix:
+        return Role.ROUTER
+    # A gate beside experts is a router, or holds one.
+    gate = re.fullmatch(r"(?:(.*)\.)?[^.]*gate(\.[^.]+)?", prefix)
+    if gate and any(_holds_experts(*child) for child in model.get_submodule(gate[1] or "").named_children()):
+        return Role.ROUTER
     return Role.MATRIX if _ATTENTION_OR_MLP.search(prefix) else Role.OTHER
 
 
@@ -128,6 +129,15 @@ def galore_param_groups(
             )
         others = [weight for weight in listed if len(weight.names) == 1 and not weight.is_own_linear_weight]
         _account_for(others, "train at a low rank", "choose the other layers with target_modules")
+        # BERT's and OPT's MLPs, most of their weights, have names that do not say what they are.
+        if unnamed := [
+            name for name, w in linears.items() if w.role is Role.OTHER and re.search(r"\.\d+\.", name)
+        ]:
+            warnings.warn(
+                f"{len(unnamed)} layers, such as {unnamed[0]}, are not named like attention or an MLP, and "
+                "do not train at a low rank unless target_modules chooses them",
+                stacklevel=2,
+            )
     else:
         names = _targeted(
             linears, [target_modules] if isinstance(target_modules, str) else list(target_modules)
@@ -211,7 +221,7 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
     if not managed:
         inner.escort = inner.escort or Escort(inner)
         inner.escort.watch(model)
-    if inner.escort is None or inner.escort.witness is None:
+    if inner.escort is None or not inner.escort.sees_resets:
         extend_zero_grad(model, inner)
 
     slow = []

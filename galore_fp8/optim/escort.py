@@ -1,7 +1,7 @@
 """Projected gradients in a training loop that knows only `.grad`.
 
 Such a loop clips with torch's `clip_grad_norm_` and drops a batch with `model.zero_grad()`, and neither can
-see R. So while the Rs hold anything, one plain parameter is their witness: its `.grad` is a `_Carrier`,
+see R. So while the Rs hold anything, one other parameter is their witness: its `.grad` is a `_Carrier`,
 whose norm includes theirs, whose scaling reaches them, and whose loss discards them.
 """
 
@@ -22,11 +22,13 @@ class Escort:
 
     Attributes:
         waits_for_whole_batch: Keep every full gradient until the optimizer asks for it.
+        sees_resets: This optimizer trains the witness, so only dropping the batch clears its gradient. Any
+            other witness serves for clipping alone.
     """
 
     def __init__(self, optimizer: GaLoreAdamW) -> None:
         self.optimizer: GaLoreAdamW = weakref.proxy(optimizer)
-        self.waits_for_whole_batch = False
+        self.waits_for_whole_batch = self.sees_resets = False
         self.witness: Tensor | None = None
         self._has_gradients = False
         self._hooked: set[Tensor] = set()
@@ -42,10 +44,17 @@ class Escort:
 
     def watch(self, model: nn.Module) -> None:
         plain = {slot.param for bucket in self.optimizer.plain_buckets for slot in bucket.slots}
-        candidates = [param for param in model.parameters() if param in plain and param.requires_grad]
-        if self.witness is None and candidates:
-            self.witness = min(candidates, key=Tensor.numel)
-            self.witness.register_hook(_WeakCall(self._notice_reset))
+        projected = {matrix.param for matrix in self.optimizer.matrices()}
+        others = [
+            param for param in model.parameters() if param not in projected and param.is_floating_point()
+        ]
+        if not self.sees_resets:
+            self.witness = min(
+                others, key=lambda p: (not p.requires_grad, p not in plain, p.numel()), default=None
+            )
+            if self.witness is not None and self.witness.requires_grad and self.witness in plain:
+                self.sees_resets = True
+                self.witness.register_hook(_WeakCall(self._notice_reset))
         for matrix in self.optimizer.matrices():
             matrix.weight.before_gradient = _WeakCall(self._expect_gradient)
             if matrix.param.requires_grad and matrix.param not in self._hooked:
@@ -62,7 +71,7 @@ class Escort:
         """The Rs are about to be used up or cleared, so the witness's gradient is its own again."""
         self._has_gradients = False
         if self.witness is not None:
-            self.witness.grad = self.plain(self.witness.grad)
+            self.witness.grad = self.plain(self.witness.grad) if self.witness.requires_grad else None
 
     @staticmethod
     def plain(grad: Tensor | None) -> Tensor | None:
@@ -74,7 +83,12 @@ class Escort:
             self.optimizer.follow_parameters()
 
     def _notice_reset(self, grad: Tensor | None = None) -> None:
-        if self._has_gradients and self.witness is not None and self.witness.grad is None:
+        if (
+            self._has_gradients
+            and self.sees_resets
+            and self.witness is not None
+            and self.witness.grad is None
+        ):
             self.optimizer.discard()
 
     def _expect_gradient(self) -> None:
@@ -106,7 +120,8 @@ class Escort:
     def _extend(self, operation: str, arguments: Sequence[Any], result: Tensor) -> None:
         """Do to the Rs what was just done to the witness's gradient. Their norm is added to its `result`."""
         if operation == "zero_":
-            self.optimizer.discard()
+            if self.sees_resets:
+                self.optimizer.discard()
             return
         if operation == "clamp_":
             raise ValueError("projected gradients cannot be clipped by value; clip their norm")
@@ -171,7 +186,7 @@ class _WeakCall:
 
 
 def extend_zero_grad(model: nn.Module, optimizer: GaLoreAdamW) -> None:
-    """Where there is no witness, the model's own `zero_grad` has to discard the Rs."""
+    """Where no witness sees it, the model's own `zero_grad` has to discard the Rs."""
     model.zero_grad = functools.partial(_zero_grad, model, _WeakCall(optimizer.discard))  # type: ignore[method-assign]
 
 

@@ -79,6 +79,15 @@ def test_a_router_stays_plain_and_unquantized_and_experts_are_refused_by_name():
     assert names(model, galore_param_groups(model, 4)[0]) == ["mlp.experts.0.weight", "attn.weight"]
 
 
+@pytest.mark.parametrize("name", ["gate", "router"])
+def test_so_does_a_router_inside_a_module_of_its_own(name):
+    experts = nn.ModuleList([nn.ModuleDict({"gate": nn.Linear(8, 8)})])
+    mlp = nn.ModuleDict({name: nn.ModuleDict({"layer": nn.Linear(8, 4)}), "experts": experts})
+    model = convert_to_fp8(nn.ModuleDict({"mlp": mlp}))
+    assert (type(mlp[name].layer), type(experts[0].gate)) == (nn.Linear, FP8Linear)
+    assert names(model, galore_param_groups(model, 4)[0]) == ["mlp.experts.0.gate.weight"]
+
+
 def test_the_gate_of_a_dense_mlp_is_no_router():
     model = nn.ModuleDict({"mlp": nn.ModuleDict({"gate": nn.Linear(8, 8), "up": nn.Linear(8, 8)})})
     assert len(galore_param_groups(model, 4)[0]["params"]) == 2
@@ -106,3 +115,10 @@ def test_other_matrices_that_are_passed_over_are_named():
     for call in (convert_to_fp8, lambda model: galore_param_groups(model, 4)):
         with pytest.warns(UserWarning, match=r"self_attn\.in_proj_weight"):
             call(model)
+
+
+def test_so_is_an_mlp_whose_name_does_not_say_so():
+    block = nn.ModuleDict({"self_attn": nn.Linear(8, 8), "fc1": nn.Linear(8, 8), "fc2": nn.Linear(8, 8)})
+    model = nn.ModuleDict({"layers": nn.ModuleList([block]), "lm_head": nn.Linear(8, 8)})
+    with pytest.warns(UserWarning, match=r"2 layers, such as layers\.0\.fc1"):
+        galore_param_groups(model, 4)

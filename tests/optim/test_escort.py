@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from galore_fp8 import GaLoreAdamW, galore_param_groups, project_gradients
-from tests.optim.toy import assert_same, backward, build, everything, matrices, train
+from tests.optim.toy import assert_same, backward, build, everything, matrices, toy, train
 from tests.support.accuracy import randn
 
 
@@ -21,6 +21,34 @@ def test_torchs_clipping_equals_the_optimizers(real_device, limit, foreach):
         for model, optimizer in (ours, theirs):
             optimizer.step(), model.zero_grad()
     assert_same(theirs[0].state_dict(), ours[0].state_dict(), atol=1e-5)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_it_reaches_them_where_the_optimizer_trains_nothing_else(frozen):
+    """The rest is frozen, or has an optimizer of its own that clears its gradients first."""
+    results = []
+    for by_torch in (True, False):
+        model = toy()
+        low_rank, plain = galore_param_groups(model, 4)
+        rest = nn.ParameterList(plain["params"]).requires_grad_(not frozen)
+        optimizer = GaLoreAdamW([low_rank, plain] if frozen else [low_rank], eps=1e-2, weight_decay=0.1)
+        project_gradients(model, optimizer)
+        for step in range(3):
+            if by_torch:
+                backward(model, 99), model.zero_grad()
+            backward(model, step, micro_batches=2)
+            if by_torch:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.02)
+                rest.zero_grad(set_to_none=step == 0)
+            else:
+                grads = [optimizer.gradient_of(param) for param in low_rank["params"]]
+                others = [] if frozen else [param.grad for param in rest]
+                norm = sum(grad.square().sum() for grad in grads + others).sqrt()
+                torch._foreach_mul_(grads, 0.02 / (norm + 1e-6))
+            optimizer.step(), model.zero_grad()
+        assert_same(model.head.state_dict(), toy().head.state_dict())
+        results.append(model.state_dict())
+    assert_same(*results, atol=1e-6)
 
 
 def test_scaling_every_grad_scales_the_projected_ones_once_and_clamping_is_refused():
