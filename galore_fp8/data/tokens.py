@@ -197,11 +197,16 @@ def cache_key(choice: Tokenizer | int) -> Any:
 def _from_pretrained(name: str) -> Any:
     from transformers import AutoTokenizer
 
+    source = str(Path(name).expanduser()) if name.startswith("~/") else name
     try:
-        return AutoTokenizer.from_pretrained(
-            str(Path(name).expanduser()) if name.startswith("~/") else name, trust_remote_code=False
-        )
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # it raises its own, the Hub client's and the HTTP library's
+        for file in Path(source).glob("*.json"):  # transformers does not say which one is damaged.
+            parse = tokenizers.Tokenizer.from_buffer if file.name == "tokenizer.json" else json.loads
+            try:
+                parse(file.read_bytes())
+            except ValueError as damage:
+                raise ValueError(f"cannot read {file}: {damage}") from error
         cause = " ".join(str(error).split())
         if "tiktoken" in cause and importlib.util.find_spec("sentencepiece") is None:
             cause += " If it is a SentencePiece model, as Llama 2's is, `pip install sentencepiece` instead."

@@ -65,6 +65,17 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path, corpus_file):
         load_corpus(corpus_file, seq_len=16, tokenizer=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("tokenizer.json", '{"a":'), ("tokenizer.json", "{}"), ("tokenizer_config.json", "{")],
+)
+def test_a_damaged_file_of_a_tokenizer_is_named(tmp_path, corpus_file, name, content):
+    load_corpus(corpus_file, seq_len=16).save_tokenizer(tmp_path / "own")
+    (tmp_path / "own" / name).write_text(content)
+    with pytest.raises(ValueError, match=f"cannot read .*own/{name}"):
+        load_corpus(corpus_file, seq_len=16, tokenizer=tmp_path / "own")
+
+
 def test_validation_rows_are_spread_and_fixed(corpus_file):
     corpus = load_corpus(corpus_file, seq_len=16)
     everything = corpus.validation()
