@@ -74,6 +74,12 @@ def to_config(composed: DictConfig, hydra: Any, subfolder: str = "") -> Config:
         nested["run_dir"] = str(Path(nested["run_dir"], subfolder))
     values = flatten(nested)
     command = _command(values, hydra)
+    if (
+        values.get("model.pretrained")
+        and values.get("data.tokenizer")
+        and "data.tokenizer" not in command.keys
+    ):
+        nested["data"]["tokenizer"] = None  # A preset's ids would mean nothing to trained weights.
     deleted = [f"{group}/{choice}" for group, choice in nested.get("deleted", {}).items()]
     try:
         if deleted:

@@ -36,10 +36,10 @@ logger = logging.getLogger(__name__)
 
 _ORDER_KEYS = ("seed", "train.seq_len")
 # The settings that decide which tensors the optimizer keeps.
-_STATE_KEYS = {
+_STATE_KEYS = [
     f"optim.{name}"
     for name in ("method", "rank", "gradient", "proj_type", "rule", "moments", "residual", "residual_share")
-}
+]
 
 
 def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> tuple[RunRecord, float]:
@@ -90,7 +90,7 @@ def naming_optim_changes(folder: Path, config: Config) -> Iterator[None]:
         yield
     except ValueError as error:
         changes = _changed_settings(read_run(folder).config, config)
-        if not (causes := [change for key, change in changes.items() if key in _STATE_KEYS]):
+        if not (causes := [changes[key] for key in _STATE_KEYS if key in changes]):
             raise
         raise ValueError(
             f"{folder} holds the state of a different optimizer ({'; '.join(causes)}); choose another run_dir"
@@ -145,9 +145,12 @@ def report_complete(folder: Path, config: Config) -> Row:
     """Returns the result of a run that has no step left."""
     if reason := divergence(folder):  # Release 0.1 marked such runs complete.
         raise ValueError(f"{folder} has diverged: {reason}; choose another run_dir")
-    logger.info("%s is complete; raise train.steps to go on, or choose another run_dir", folder)
-    if changes := _changed_settings(read_run(folder).config, config):
-        logger.warning("it was not trained with these settings: %s", "; ".join(changes.values()))
+    advice = "raise train.steps to go on, or choose another run_dir"
+    if changes := "; ".join(_changed_settings(read_run(folder).config, config).values()):
+        raise ValueError(
+            f"{folder} is complete, and was not trained with these settings ({changes}); {advice}"
+        )
+    logger.info("%s is complete; %s", folder, advice)
     return read_json(folder / RESULT) if (folder / RESULT).exists() else finish(folder, config)
 
 
@@ -158,7 +161,7 @@ def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
     if saved.identity["tokenizer"] != wanted.identity["tokenizer"]:
         keys = [settings[key] for key in ("data.tokenizer", "data.path") if key in settings]
         what, details = "tokenizer", keys or ["its entries have changed"]
-    elif saved.identity["data"] != wanted.identity["data"]:
+    elif saved.identity["data"] != wanted.identity["data"] or "data.special_tokens" in settings:
         keys = [change for key, change in settings.items() if key.startswith("data.")]
         what, details = "data set", keys or [f"the text of {wanted.config.data.path} has changed"]
     elif model:

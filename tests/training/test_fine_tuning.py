@@ -8,6 +8,7 @@ import yaml
 from galore_fp8.cli.config import CONFIG_DIR, load_config
 from galore_fp8.cli.main import main
 from galore_fp8.models.hf import open_pretrained
+from galore_fp8.training.command import find_run
 from galore_fp8.training.config import Config, ModelConfig, choose_rates
 from galore_fp8.training.folder import read_metrics, read_run
 from galore_fp8.training.loop import train
@@ -23,6 +24,13 @@ def rates(config):
 @pytest.mark.parametrize("preset", [*PRESETS, "experiment=c4_7b"])
 def test_no_preset_brings_its_pretraining_rates(preset):
     assert rates(load_config([preset, "model.pretrained=some/model"])) == (5e-5, 1)
+
+
+def test_nor_does_one_bring_its_tokenizer():
+    assert load_config(["data=c4"]).data.tokenizer == "google-t5/t5-small"
+    tuning = ["data=c4", "model.pretrained=some/model"]
+    assert load_config(tuning).uses_pretrained_tokenizer
+    assert load_config([*tuning, "data.tokenizer=bytes"]).data.tokenizer == "bytes"
 
 
 def test_a_rate_that_the_user_gives_is_used_as_it_is(tmp_path):
@@ -54,6 +62,8 @@ def test_the_loss_before_the_first_update_is_logged_once(tmp_path):
     assert [row["step"] for row in rows] == [0, 1, 2, 3]
     assert rows[0]["val_loss"] == pytest.approx(trained["val_loss"], abs=1e-6)
     assert rates(read_run(folder).config) == (5e-5, 1)
+    # A command may leave `model.pretrained` to the record, and still name a preset.
+    assert rates(find_run(load_config([f"run_dir={folder}", "optim=galore_full"]), 1)[1]) == (5e-5, 1)
 
 
 @pytest.mark.hub

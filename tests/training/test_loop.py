@@ -85,10 +85,11 @@ def test_a_resumed_run_is_the_same_and_logs_each_step_once(preset, tmp_path, det
     torch.testing.assert_close(dict(find_checkpoint(folder).weights), weights, rtol=0, atol=0)
 
 
-def test_a_complete_run_is_left_as_it_is(finished, tmp_path, caplog):
+def test_a_complete_run_is_left_as_it_is(finished, tmp_path):
     before = contents(finished)
-    assert train(small_config(tmp_path, "optim.lr=0.5"))["step"] == 8
-    assert re.search(r"not trained with these settings: optim\.lr was [\d.]+, is 0\.5", caplog.text)
+    assert train(small_config(tmp_path))["step"] == 8
+    with pytest.raises(ValueError, match=r"not trained with these settings \(optim\.lr was [\d.]+, is 0\.5"):
+        train(small_config(tmp_path, "optim.lr=0.5"))
     assert contents(finished) == before
 
 
@@ -187,7 +188,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(tmp_path):
 def test_a_complete_run_without_a_checkpoint_is_not_overwritten(tmp_path):
     result = train(small_config(tmp_path, "checkpoint.enabled=false"))
     before = contents(tmp_path / "run")
-    assert train(small_config(tmp_path, "checkpoint.enabled=false", "optim.lr=0.5")) == result
+    assert train(small_config(tmp_path, "checkpoint.enabled=false")) == result
     with pytest.raises(ValueError, match="no checkpoint to go on from"):
         train(small_config(tmp_path, "train.steps=9", "checkpoint.enabled=true"))
     assert contents(tmp_path / "run") == before
@@ -227,6 +228,7 @@ def test_more_steps_go_on_with_a_warning_about_the_rate(finished, tmp_path, capl
     [
         ("model.hidden_size=64", "different model (model.hidden_size was 32, is 64"),
         ("data.tokenizer=bpe:270", "different tokenizer (data.tokenizer was None, is bpe:270"),
+        ("data.special_tokens=text", "different data set (data.special_tokens was tokens, is text"),
         ("seed=0", "words.txt has changed"),
         ("train.steps=4", "is at step 8, past train.steps=4"),
         ("optim.rank=8", "different optimizer (optim.rank was 4, is 8)"),
