@@ -16,6 +16,7 @@ ONES = torch.ones(4)
 def on_the_cpu(monkeypatch):
     """The real sizes would keep a GPU busy for a minute."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
 
 
 @pytest.mark.parametrize("name", ["gemm", "weight_gradient", "grouped", "quantize", "experts"])

@@ -85,5 +85,5 @@ def losses_of_the_tiny_model(strategy):
 
 
 def test_three_ranks_share_the_tiny_model_and_give_the_losses_of_one():
-    alone = losses_of_the_tiny_model("ddp")
+    alone = run_ranks(0, losses_of_the_tiny_model, "ddp")[0]
     assert run_ranks(3, losses_of_the_tiny_model, "fsdp")[0] == pytest.approx(alone, abs=1e-3)
