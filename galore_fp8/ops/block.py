@@ -81,13 +81,19 @@ class GatedMLP:
             down.input_gradient(grad_down),
             saved.pop(),
             gate_up.gradient_forms(),
-            down.input_forms(rows=False),
+            _input_forms(down, rows=False),
         )
         kept = Kept(inner.by_columns() if down.keeps_inputs else None, saved.pop())
         gradients |= down.weight_gradients(grad_down, kept)
         del grad_down, kept, inner
         gradients |= gate_up.weight_gradients(grad_gates, Kept(*saved))
         return gate_up.input_gradient(grad_gates)
+
+
+def _input_forms(group: LinearGroup, *, rows: bool = True) -> Form:
+    """With Xᵀ in square blocks, the weight gradient's GEMM is a third faster. dYᵀ keeps its finer ones."""
+    wanted = group.input_forms(rows=rows)
+    return wanted | Form.SQUARE if Form.COLUMNS in wanted else wanted
 
 
 def add_norm_and(
@@ -121,11 +127,11 @@ class _Node(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.before, ctx.part, ctx.ids, kept = before, part, list(map(id, params)), Kept(None, None)
         if before is not None and pending is not None:
-            inputs = before.prepare(pending, before.input_forms())
+            inputs = before.prepare(pending, _input_forms(before))
             pending, kept = before.output(inputs), before.keep(inputs)
             del inputs
         hidden, inverse_rms, normed = add_rms_norm(
-            hidden, pending, params[0], eps, part.first.input_forms(), part.first.dtype
+            hidden, pending, params[0], eps, _input_forms(part.first), part.first.dtype
         )
         del pending
         outputs, saved = part.forward(normed)

@@ -23,7 +23,9 @@ def norm(s: Inputs) -> Probe:
     weight, eps = s.normal(s.width), s.model.rms_norm_eps
 
     def call() -> tuple:
-        total, inverse_rms, y = add_rms_norm(hidden, pending, weight, eps, s.forms, torch.bfloat16)
+        total, inverse_rms, y = add_rms_norm(
+            hidden, pending, weight, eps, s.forms | Form.SQUARE, torch.bfloat16
+        )
         return y, *rms_norm_backward(grad, grad_stream, total, inverse_rms, weight, s.forms)[1:]
 
     y, grad_weight, grad_x = call()
@@ -40,7 +42,11 @@ def gated_activation(s: Inputs) -> Probe:
 
     def call() -> tuple:
         inner, kept = swiglu(gate_up, s.forms & ~Form.COLUMNS, s.fp8)
-        return inner, kept, *swiglu_backward(grad, kept, s.forms, s.forms & ~Form.ROWS)
+        return (
+            inner,
+            kept,
+            *swiglu_backward(grad, kept, s.forms, Form.COLUMNS | Form.SQUARE if s.fp8 else s.forms),
+        )
 
     inner, kept, grad_gate_up, recomputed = call()
     x = _leaf(dequantize(kept) if s.fp8 else kept)

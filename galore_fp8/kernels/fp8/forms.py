@@ -18,7 +18,7 @@ from torch import Tensor
 
 from galore_fp8.kernels.dispatch import Tier, tier
 from galore_fp8.kernels.fp8 import quantized
-from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, Quantized, quantize_reference
+from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK, Quantized, quantize_reference
 from galore_fp8.kernels.language import tl, triton
 
 E4M3_MAX = tl.constexpr(quantized.E4M3_MAX)
@@ -36,6 +36,7 @@ class Form(enum.Flag):
     PLAIN = enum.auto()  # unquantized
     ROWS = enum.auto()  # FP8
     COLUMNS = enum.auto()  # FP8 of the transpose
+    SQUARE = enum.auto()  # with COLUMNS: those in 128×128 blocks, which a GEMM's second operand reads faster
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +50,11 @@ class Forms:
     @staticmethod
     def empty(shape: Sequence[int], wanted: Form, like: Tensor, block: tuple[int, int] = ROW_BLOCK) -> Forms:
         transposed = (*shape[:-2], shape[-1], shape[-2])
+        column_block = SQUARE_BLOCK if Form.SQUARE in wanted else block
         return Forms(
             like.new_empty(shape) if Form.PLAIN in wanted else None,
             Quantized.empty(shape, block, like.device) if Form.ROWS in wanted else None,
-            Quantized.empty(transposed, block, like.device) if Form.COLUMNS in wanted else None,
+            Quantized.empty(transposed, column_block, like.device) if Form.COLUMNS in wanted else None,
         )
 
     @property
@@ -103,12 +105,13 @@ class Forms:
         return plain, _sink(self.rows), _sink(self.columns)
 
 
-def _sink(q: Quantized | None) -> tuple[Tensor, Tensor, int, int, int, int] | None:
+def _sink(q: Quantized | None) -> tuple[Any, ...] | None:
+    """A kernel tells square blocks by the tuple's length, which it knows at compile time."""
     if q is None:
         return None
     batch_stride, down, across = (0, *q.scale.stride())[-3:]
-    scale_stride = across if q.block == ROW_BLOCK else down
-    return q.data, q.scale, q.data.shape[-2], q.data.stride(-2), scale_stride, batch_stride
+    values = (q.data, q.scale, q.data.shape[-2], q.data.stride(-2))
+    return (*values, across, batch_stride) if q.block == ROW_BLOCK else (*values, down, batch_stride, 0)
 
 
 @triton.jit
@@ -168,7 +171,7 @@ def block_scale(amax, POWER_OF_TWO: tl.constexpr):
 @triton.jit
 def store_values(scaled, sink, batch, row, column, limit):
     """Write `scaled` [R, 128] as E4M3. A sink's rows hold whole blocks, so only `row` has a limit."""
-    data, _, height, stride, _, _ = sink
+    data, height, stride = sink[0], sink[2], sink[3]
     start = data + (row.to(tl.int64) + batch * height) * stride
     tl.store(start[:, None] + column[None, :], scaled.to(tl.float8e4nv), mask=(row < limit)[:, None])
 
@@ -181,7 +184,7 @@ def store_scales(scale, sink, batch, row, block, limit):
 
 @triton.jit
 def store_square_scale(scale, sink, batch, row_block, column_block):
-    _, scales, _, _, stride, batch_stride = sink
+    scales, stride, batch_stride = sink[1], sink[4], sink[5]
     tl.store(scales + batch * batch_stride + row_block * stride + column_block, scale)
 
 
@@ -195,10 +198,15 @@ def store_rows(tile, sink, batch, row, block, limit, POWER_OF_TWO: tl.constexpr)
 
 @triton.jit
 def store_columns(tile, sink, batch, row_block, column_block, POWER_OF_TWO: tl.constexpr):
-    """Quantize `tile` [128, 128] with one scale a column, and write its transpose."""
-    scale, inverse = block_scale(tl.max(tl.abs(tile), 0), POWER_OF_TWO)
-    store_transposed(tile * inverse[None, :], sink, batch, row_block, column_block)
-    store_scales(scale, sink, batch, column_block * 128 + tl.arange(0, 128), row_block, sink[2])
+    """Quantize `tile` [128, 128] with one scale a column, or one in all, and write its transpose."""
+    if len(sink) > 6:
+        scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 0), 0), POWER_OF_TWO)
+        store_transposed(tile * inverse, sink, batch, row_block, column_block)
+        store_square_scale(scale, sink, batch, column_block, row_block)
+    else:
+        scale, inverse = block_scale(tl.max(tl.abs(tile), 0), POWER_OF_TWO)
+        store_transposed(tile * inverse[None, :], sink, batch, row_block, column_block)
+        store_scales(scale, sink, batch, column_block * 128 + tl.arange(0, 128), row_block, sink[2])
 
 
 @triton.jit

@@ -116,9 +116,19 @@ def both_forms_kernel(
     along = row_block * 128 + gl.arange(0, 128, gl.SliceLayout(0, TRANSPOSED))
     for i in gl.static_range(len(columns)):
         tile = _transposed(parked[i]._reinterpret(gl.bfloat16, [128, 128], SWIZZLED))
+        _write_columns(tile, columns[i], column, along, row_block, block)
+
+
+@gluon.jit
+def _write_columns(tile, sink, column, along, row_block, block):
+    if len(sink) > 6:
+        scale, inverse = block_scale(gl.max(gl.max(gl.abs(tile), 1), 0), False)
+        store_values(tile * inverse, sink, 0, column, along, sink[2])
+        store_square_scale(scale, sink, 0, block, row_block)
+    else:
         scale, inverse = block_scale(gl.max(gl.abs(tile), 1), False)
-        store_values(tile * inverse[:, None], columns[i], 0, column, along, columns[i][2])
-        store_scales(scale, columns[i], 0, column, row_block, columns[i][2])
+        store_values(tile * inverse[:, None], sink, 0, column, along, sink[2])
+        store_scales(scale, sink, 0, column, row_block, sink[2])
 
 
 @gluon.jit

@@ -17,6 +17,7 @@ TILE_ELEMENTS = 4096
 ELEMENTS_PER_WARP = 512
 BACKWARD_ELEMENTS_PER_WARP = 256  # backward holds more of each
 BACKWARD_PROGRAMS_PER_SM = 2
+_TRANSPOSED = Form.COLUMNS | Form.SQUARE
 
 
 def add_rms_norm(
@@ -74,7 +75,7 @@ def rms_norm_backward(
 
 
 def _completed(direct: Forms, wanted: Form) -> Forms:
-    columns = None if direct.plain is None else forms_of(direct.plain, wanted & Form.COLUMNS).columns
+    columns = None if direct.plain is None else forms_of(direct.plain, wanted & _TRANSPOSED).columns
     return Forms(direct.plain if Form.PLAIN in wanted else None, direct.rows, columns)
 
 

@@ -63,7 +63,7 @@ def swiglu_backward(
         else (gate_up,)
     )
     inputs = (grad_inner, height, width, source)
-    if grad.takes_hopper_kernel(grad_inner) and inner_wanted in Form.COLUMNS:
+    if grad.takes_hopper_kernel(grad_inner) and inner_wanted in Form.COLUMNS | Form.SQUARE:
         from galore_fp8.kernels.fp8.hopper import write_both_forms  # Gluon has no stand-in to import
 
         outputs = [grad.narrow(1, 0, width), grad.narrow(1, width, width), *([inner] if inner_wanted else [])]

@@ -131,6 +131,14 @@ def test_both_forms_from_one_pass(device, block, shape, dtype):
     assert_quantizes(forms.columns, x.mT, block)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_transposed_form_may_have_square_blocks_of_its_own(device, dtype):
+    x = uneven(*SHAPE, device=device).to(dtype)
+    forms = forms_of(x, Form.ROWS | Form.COLUMNS | Form.SQUARE)
+    assert_quantizes(forms.rows, x, ROWS)
+    assert_quantizes(forms.columns, x.T, (128, 128))
+
+
 def test_the_transposed_form_alone(device):
     x = uneven(*SHAPE, device=device).bfloat16()
     forms = forms_of(x, Form.COLUMNS | Form.PLAIN)

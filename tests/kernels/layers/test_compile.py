@@ -22,7 +22,7 @@ def test_the_kernels_between_the_gemms_compile(architecture):
         _, inverse_rms, _ = add_rms_norm(x, x, x[0], 1e-5, rows, x.dtype)
         rms_norm_backward(x, x, x, inverse_rms, x[0], rows)
         _, kept = swiglu(x, rows, fp8)
-        swiglu_backward(x[:, :512].contiguous(), kept, both, both & ~Form.ROWS)
+        swiglu_backward(x[:, :512].contiguous(), kept, both, both & ~Form.ROWS | Form.SQUARE)
         rope_in_place(x[:, :512], x[:, 512:], rotary)
         rope_backward([x, x, x], rotary, both)
         cross_entropy_in_place(x, torch.zeros(256, dtype=torch.long), inverse_rms, with_gradient=True)
@@ -30,10 +30,12 @@ def test_the_kernels_between_the_gemms_compile(architecture):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("block", [ROW_BLOCK, SQUARE_BLOCK])
-def test_writing_both_forms_is_not_miscompiled(dtype, block):
+@pytest.mark.parametrize(
+    ("block", "extra"), [(ROW_BLOCK, Form.NONE), (SQUARE_BLOCK, Form.NONE), (ROW_BLOCK, Form.SQUARE)]
+)
+def test_writing_both_forms_is_not_miscompiled(dtype, block, extra):
     with compile_for(90) as kernels:
-        forms_of(torch.empty(256, 256, dtype=dtype), Form.ROWS | Form.COLUMNS, block)
+        forms_of(torch.empty(256, 256, dtype=dtype), Form.ROWS | Form.COLUMNS | extra, block)
     assert not shuffles_stack_pointer(kernels[0])
 
 

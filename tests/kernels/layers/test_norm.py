@@ -13,6 +13,7 @@ from tests.support.forms import EVERY_FORM, assert_forms
     [
         ((133, 200), torch.float32, EVERY_FORM, True),
         ((37, 576), torch.bfloat16, Form.ROWS | Form.COLUMNS, True),
+        ((137, 200), torch.bfloat16, Form.ROWS | Form.COLUMNS | Form.SQUARE, True),
         ((3, 4096), torch.bfloat16, Form.ROWS, False),
         ((1, 24), torch.float32, Form.PLAIN, False),
     ],

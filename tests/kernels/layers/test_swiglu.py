@@ -22,6 +22,7 @@ def exact_inner(gate_up):
         (70, torch.float32, Form.PLAIN, Form.PLAIN),
         (128, torch.float32, EVERY_FORM, Form.NONE),
         (133, torch.bfloat16, EVERY_FORM, Form.COLUMNS),
+        (133, torch.bfloat16, Form.ROWS | Form.COLUMNS, Form.COLUMNS | Form.SQUARE),
     ],
 )
 def test_both_passes_match_fp64(device, height, dtype, wanted, inner_wanted):
