@@ -3,3 +3,4 @@ method: adamw
 gradient: full
 lr: 0.04
 scale: 0.02
+width_exponent: 1.0

@@ -5,4 +5,5 @@ defaults:
 
 lr: 0.01
 scale: 0.25
+width_exponent: 0.0
 betas: [0.9, 0.999]

@@ -4,4 +4,5 @@ defaults:
   - _self_
 
 rule: orthogonal
+width_exponent: 0.0
 betas: [0.9, 0.95]

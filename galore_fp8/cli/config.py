@@ -39,7 +39,7 @@ PRESETS = {
     "model": "tiny llama_60m llama_130m llama_350m llama_1b llama_7b llama3_8b",
     "data": "moby_dick c4 random",
     "optim": "adamw galore galore_projected galore_orthogonal galore_quality galore_full galore_c4 "
-    "galore_paper",
+    "galore_paper muon",
     "precision": "fp8 bf16 fp32",
     "parallel": "ddp fsdp",
     "logger": "wandb none",

@@ -77,16 +77,12 @@ class Shard(abc.ABC):
 
     A low-rank weight is cut along the dimension that is not projected. Then R and the moments are cut in
     the same way, every rank has the whole basis, and projecting and updating need no other rank.
-
-    Attributes:
-        longest: The length of the largest part.
     """
 
     whole: torch.Size
     dim: int
     start: int
     length: int
-    longest: int
 
     @abc.abstractmethod
     def gather(self) -> Tensor:

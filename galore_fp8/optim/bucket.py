@@ -13,7 +13,7 @@ from galore_fp8.kernels.update.adam import adamw_update
 from galore_fp8.kernels.update.moments import Moments
 from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.options import Group
-from galore_fp8.optim.rules.rule import Step, Storage
+from galore_fp8.optim.rules.rule import Step, Storage, Team
 
 
 @dataclass(eq=False)
@@ -44,6 +44,7 @@ class Bucket(ABC, Generic[S]):
     def __init__(self, group: Group, slots: list[S]) -> None:
         self.group = group
         self.slots = slots
+        self.team: Team | None = None
         self.dtype, self.device = slots[0].param.dtype, slots[0].param.device
         self.streams = torch.tensor([slot.index for slot in slots], dtype=torch.int32, device=self.device)
 
@@ -75,8 +76,8 @@ class Bucket(ABC, Generic[S]):
             count = counts[start]
             if stop == len(counts) or counts[stop] != count or stop - start == longest:
                 if count is not None:
-                    shard = self.slots[start].weight.shard
-                    yield slice(start, stop), Step(self.group, count, gain, self.streams[start:stop], shard)
+                    streams, shard = self.streams[start:stop], self.slots[start].weight.shard
+                    yield slice(start, stop), Step(self.group, count, gain, streams, shard, self.team)
                 start = stop
 
 

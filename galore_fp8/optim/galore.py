@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.kernel import IdentityBand
 from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.kernels.update.full_rank import full_rank_update
@@ -22,7 +23,7 @@ from galore_fp8.optim.bucket import Bucket, Slot, size_of
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.projection import Projection
 from galore_fp8.optim.rules import RULES
-from galore_fp8.optim.rules.rule import Rotation, Rule, Step, derive_seed
+from galore_fp8.optim.rules.rule import Rotation, Rule, StackShape, Step, derive_seed
 
 # Below this size a refresh mostly waits for the solver, which takes as long for several matrices as for one.
 # From it on, matrices go one by one, to bound the temporaries.
@@ -164,12 +165,10 @@ class MatrixBucket(Bucket[Matrix]):
     @property
     def chunk_length(self) -> int:
         """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
-        shape, shard = [self.projection.rows, self.projection.columns], self.slots[0].weight.shard
-        if shard is not None:
-            shape[shard.dim] = shard.longest  # The ranks must agree, however unevenly they are cut.
-        return max(
-            1, RULES[self.group["rule"]].chunk_elements // (max(shape) * min(self.projection.width, *shape))
-        )
+        # By the whole weight's sizes: the ranks must agree, however unevenly they are cut.
+        elements = max(self.slots[0].weight.shape) * self.projection.width
+        length = max(1, RULES[self.group["rule"]].chunk_elements // elements)
+        return length if self.team is None else round_up(length, self.team.size)
 
     def project_in_backward(self) -> None:
         if self.grads is None:
@@ -298,7 +297,7 @@ class MatrixBucket(Bucket[Matrix]):
 
     def footprint(self) -> Counter[str]:
         projection, count = self.projection, len(self.slots)
-        rule = RULES[self.group["rule"]]((1, *projection.moment_shape), self.storage, torch.device("meta"))
+        rule = self._new_rule(1, torch.device("meta"))
         gradient = (
             projection.rows * projection.columns if self.grads is None else math.prod(projection.grad_shape)
         )
@@ -310,9 +309,13 @@ class MatrixBucket(Bucket[Matrix]):
 
     def _rule(self) -> Rule:
         if self.rule is None:
-            shape = (len(self.slots), *self.projection.moment_shape)
-            self.rule = RULES[self.group["rule"]](shape, self.storage, self.device)
+            self.rule = self._new_rule(len(self.slots), self.device)
         return self.rule
+
+    def _new_rule(self, count: int, device: torch.device) -> Rule:
+        shape, shard = StackShape((count, *self.projection.moment_shape)), self.slots[0].weight.shard
+        shape.is_wide = shape[1] < shape[2] if shard is None else shard.dim == 1
+        return RULES[self.group["rule"]](shape, self.storage, device)
 
     def _select_stripe(self, span: slice, steps_done: int) -> None:
         if self.projection.stripe_width:

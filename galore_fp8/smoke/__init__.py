@@ -52,6 +52,7 @@ _weight_quantizer = partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK)
 _FP8_CHECKS = [
     Check("quantize 1×128", "quantize", partial(_row_quantizer, wanted=Form.ROWS)),
     Check("quantize 1×128 both ways", "quantize", partial(_row_quantizer, wanted=_BOTH), True),
+    Check("quantize 1×128 and 128×128", "quantize", partial(_row_quantizer, wanted=_BOTH | Form.SQUARE)),
     Check("quantize 128×128", "quantize", _weight_quantizer, True),
     Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
     Check("quantize with stripes", "quantize", gemms.widened, True),
@@ -73,6 +74,8 @@ _OTHER_CHECKS = [
     Check("adamw, 8-bit moments", "optimizer", optimizer.adamw_in_8_bits),
     Check("8-bit moments, recoded", "optimizer", optimizer.recode),
     Check("nesterov momentum", "optimizer", optimizer.nesterov, True),
+    Check("nesterov momentum, 8 bits", "optimizer", optimizer.coded_nesterov),
+    Check("symmetric product", "optimizer", optimizer.symmetric, True),
     Check("row and column norms", "optimizer", optimizer.stripe_norms, True),
     Check("low-rank update", "optimizer", optimizer.update, True),
     Check("low-rank update, striped", "optimizer", optimizer.update_with_stripe, True),

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from galore_fp8.kernels import galore_adam_step
+from galore_fp8.kernels.dispatch import Tier, tier
 from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.kernel import IdentityBand
@@ -16,7 +17,9 @@ from galore_fp8.kernels.update.adam import adam_direction, adamw_update
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
-from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
+from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
+from galore_fp8.kernels.update.normalize import line_norms, rescale
+from galore_fp8.kernels.update.symmetric import SMALLEST_SIDE, quadratic, symmetric_product
 from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Inputs, Probe
 
 BETAS, EPS = (0.9, 0.999), 1e-8
@@ -65,6 +68,33 @@ def nesterov(s: Inputs) -> Probe:
     call = functools.partial(unit_nesterov, grad, momentum, torch.float16, beta=BETAS[0], gain=gain)
     results = [(call(), direction / direction.norm(dim=(1, 2), keepdim=True)), (momentum, advanced)]
     return Probe(grad.shape, call, results, BF16_ERROR)
+
+
+def coded_nesterov(s: Inputs) -> Probe:
+    grad, results = s.normal(2, s.inner, s.rank), []
+    for across, scales in ((1, grad[:, :1]), (2, grad[..., :1])):
+        momentum = CodedMomentum(
+            torch.zeros_like(grad, dtype=torch.int8), torch.zeros(scales.shape, device=s.device), across
+        )
+        call = functools.partial(unit_nesterov, grad, momentum, torch.float16, beta=0.5)
+        call()
+        call()  # reads the codes that the first step wrote
+        results.append((momentum.to_float(), grad.float() * 0.75))
+    return Probe(grad.shape, call, results, E4M3_ERROR)
+
+
+def symmetric(s: Inputs) -> Probe:
+    """A tall matrix's Gram matrix and a wide one's, and a polynomial of those."""
+    side = round_up(max(s.rank, SMALLEST_SIDE if tier(s.device) == Tier.HOPPER else 0), 8)
+    x = (s.normal(1, 2 * side, side, dtype=FP32) / side**0.5).half()
+    wide, exact = x.mT.contiguous(), fp32_product(x.mT, x)
+
+    def call() -> tuple[Tensor, ...]:
+        gram = symmetric_product(x.mT, x)
+        return gram, symmetric_product(wide, wide.mT), quadratic(gram, 3.0, -2.0, 1.0)
+
+    polynomial = fp32_product(exact, exact) - 2 * exact + 3 * torch.eye(side, device=s.device)
+    return Probe(x.shape, call, list(zip(call(), (exact, exact, polynomial), strict=True)), BF16_ERROR)
 
 
 def stripe_norms(s: Inputs) -> Probe:

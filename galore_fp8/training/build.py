@@ -159,9 +159,8 @@ def describe(run: Run) -> None:
     config, device = run.config, run.world.device
     parameters = sum(weight.shape.numel() for weight in run.model.weights())
     optim, rank = config.optim, config.optim.rank_for(run.model_config.hidden_size)
-    method = (
-        "AdamW" if rank is None else f"the {optim.rule} rule at rank {rank} with {optim.gradient} gradients"
-    )
+    method = "AdamW" if rank is None else f"the {optim.rule} rule at rank {rank}"
+    method += f" with {optim.gradient} gradients" if isinstance(rank, int) else ""
     logger.info("model: %s parameters, %s, %s", f"{parameters:,}", run.precision, method)
     held = run.optimizer.footprint()
     state = held["moments"] + held["bases"]

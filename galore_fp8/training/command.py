@@ -12,7 +12,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from galore_fp8.training.config import Command, Config, choose_rates, flatten, nest
+from galore_fp8.training.config import Command, Config, choose_defaults, flatten, nest
 from galore_fp8.training.folder import FORMER_VALUES, RECORD, RESULT, RunRecord, has_work, read_json, read_run
 
 _RUNS = Path("runs")
@@ -60,7 +60,7 @@ def resumed_config(
     config = Config.from_dict(nest(record.config.flat() | reset | news | {"run_dir": values.get("run_dir")}))
     kept = {key: value for key, value in before.keys.items() if key not in reset}
     config = config.given_by(Command(None if command.presets is None else old_presets | presets, kept | keys))
-    return choose_rates(config) if "optim.lr" in reset else config  # Only the record may say `pretrained`.
+    return choose_defaults(config) if "optim.lr" in reset else config  # Only the record may say `pretrained`.
 
 
 def _is_run_of(folder: Path, command: Command, values: dict[str, Any], world_size: int) -> bool:

@@ -28,6 +28,7 @@ Depth = Annotated[int, Field(ge=1, le=2**10)]
 Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
+_TUNED_WIDTH = 512  # at which the presets give their rates
 # The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
 _FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 
@@ -94,6 +95,7 @@ class OptimConfig(Options):
     warmup: Fraction = 0.1
     decay: Fraction = 0.2
     final_lr_ratio: Fraction = 0.1
+    width_exponent: NonNegative = 0.0
     lr: float = 0.01
     scale: float = 0.25
     eps: float = 1e-8
@@ -108,7 +110,7 @@ class OptimConfig(Options):
     @property
     def projected(self) -> bool:
         """Whether backward adds to the optimizer's own buffers: below full rank, only low-rank gradients."""
-        return self.method == "galore" and self.gradient == "projected"
+        return self.method == "galore" and (self.gradient == "projected" or self.rank == "full")
 
     def rank_for(self, hidden_size: int) -> int | str | None:
         """`rank` as the optimizer takes it; None for AdamW."""
@@ -239,7 +241,7 @@ class Config:
             raise ValueError(_explain(error)) from None
         named = flatten(values).keys() - {"run_dir"}
         keys = {key: value for key, value in config.flat().items() if key in named}
-        return choose_rates(config.given_by(command or Command(None, keys)))
+        return choose_defaults(config.given_by(command or Command(None, keys)))
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "_origin"}
@@ -259,12 +261,17 @@ class Config:
         return dataclasses.replace(self, _origin=(command, self.flat()))
 
 
-def choose_rates(config: Config) -> Config:
-    """Fill in the rates that the user did not give. The presets' own are for training from scratch."""
+def choose_defaults(config: Config) -> Config:
+    """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
     command = config.given()
-    rates: dict[str, Any] = {} if config.model.pretrained is None else _FINE_TUNING_RATES
-    chosen = {name: rate for name, rate in rates.items() if f"optim.{name}" not in command.keys}
-    return dataclasses.replace(config, optim=dataclasses.replace(config.optim, **chosen)).given_by(command)
+    widening = max(1, config.model.hidden_size / _TUNED_WIDTH) ** config.optim.width_exponent
+    from_scratch = {"scale": config.optim.scale / widening}
+    rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
+    # An experiment's rank is for the low-rank presets, though it is composed after them all.
+    rank = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}
+    chosen = {name: value for name, value in (rates | rank).items() if f"optim.{name}" not in command.keys}
+    optim = dataclasses.replace(config.optim, **chosen, width_exponent=0.0)  # It is applied once.
+    return dataclasses.replace(config, optim=optim).given_by(command)
 
 
 def _key_types(section: type, prefix: str = "") -> dict[str, Any]:

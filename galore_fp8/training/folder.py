@@ -42,6 +42,7 @@ FORMER_VALUES: dict[str, Any] = {
     "data.encoding": None,
     "data.special_tokens": "text",
     "model.model_type": "llama",
+    "optim.width_exponent": 0.0,
 }
 _LEASE_SECONDS = 30.0
 

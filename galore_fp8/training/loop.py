@@ -13,7 +13,7 @@ from galore_fp8.training import resume
 from galore_fp8.training.build import Run, build, describe, start_world
 from galore_fp8.training.checkpoint import Checkpoints
 from galore_fp8.training.command import find_run
-from galore_fp8.training.config import Config, choose_rates
+from galore_fp8.training.config import Config, choose_defaults
 from galore_fp8.training.corpus import load_on_all
 from galore_fp8.training.device import configure_torch, explain_out_of_memory
 from galore_fp8.training.evaluation import validation_loss
@@ -31,7 +31,7 @@ def train(config: Config) -> Row | None:
 
     Returns the last row of metrics, or None if a signal asked to stop, even during the last step.
     """
-    asked, world = choose_rates(config), start_world(config)
+    asked, world = choose_defaults(config), start_world(config)
     folder, config = world.from_main(lambda: find_run(asked, world.size))
     configure_torch(config)
     config.train.sequences(world.size)  # Refuse a batch that the ranks cannot share before reading any data.

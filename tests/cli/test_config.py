@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from galore_fp8.cli.config import CONFIG_DIR, PRESETS, load_config
 from galore_fp8.training.build import model_config
-from galore_fp8.training.config import KEY_TYPES, Config
+from galore_fp8.training.config import KEY_TYPES, Config, choose_defaults
 
 GROUPS = ("model", "data", "optim", "precision", "parallel", "logger", "experiment")
 CHOICES = [f"{group}={file.stem}" for group in GROUPS for file in sorted((CONFIG_DIR / group).glob("*.yaml"))]
@@ -53,6 +53,11 @@ def test_benchmarks_are_offline_and_take_32768_tokens_a_step(experiment):
     assert (config.data.path, config.logger.backend, config.model.dtype) == ("random:32000", "none", "bf16")
 
 
+def test_muon_keeps_its_full_rank_under_an_experiment_unless_another_is_given():
+    assert load_config(["experiment=c4_60m", "optim=muon"]).optim.rank == "full"
+    assert load_config(["experiment=c4_60m", "optim=muon", "optim.rank=64"]).optim.rank == 64
+
+
 def test_an_experiments_rank_does_not_turn_adamw_into_galore():
     optim = load_config(["experiment=c4_60m", "optim=adamw"]).optim
     assert (optim.rank_for(512), optim.projected, optim.scale) == (None, False, 0.02)
@@ -68,7 +73,7 @@ def test_the_residual_works_with_either_gradient(gradient, share):
     ("overrides", "message"),
     [
         ("optim.lrr=1", "unknown key optim.lrr; did you mean optim.lr?"),
-        ("optim.rule=muon", "optim.rule must be adam or orthogonal"),
+        ("optim.rule=lion", "optim.rule must be adam or muon or orthogonal"),
         ("steps=1", "did you mean train.steps?"),
         ("+train.stepz=1", "unknown key train.stepz"),
         ("optim=sgd", "optim=sgd does not exist; choose from adamw, galore"),
@@ -150,3 +155,19 @@ def test_every_shipped_preset_is_known_as_one():
 def test_the_docs_list_every_key():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [key for key in KEY_TYPES if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "factor"),
+    [
+        ("optim=adamw", 1 / 4),
+        ("optim=galore_projected", 1 / 4),
+        ("optim=muon", 1 / 2),
+        ("optim=galore_paper", 1),
+    ],
+)
+def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, factor):
+    tiny, narrow, wide = (load_config([overrides, f"model={m}"]) for m in ("tiny", "llama_60m", "llama_1b"))
+    assert tiny.optim == narrow.optim and wide.optim.scale == narrow.optim.scale * factor
+    assert load_config([overrides, "model=llama_1b", "optim.scale=0.3"]).optim.scale == 0.3
+    assert Config.from_dict(wide.to_dict()) == wide == choose_defaults(wide)

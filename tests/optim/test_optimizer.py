@@ -100,7 +100,8 @@ def test_the_norm_of_bf16_gradients_is_summed_in_fp32(real_device):
         ("full", {"residual": True, "carry_moments": True}),
         ("managed", {"moments": "8bit", "carry_moments": True}),
         ("hooked", {**QUALITY, "carry_moments": True}),
-        ("managed", {"rank": "full", "rule": "orthogonal"}),
+        ("managed", {"rank": "full", "rule": "muon", "moments": "8bit"}),
+        ("managed", {"rule": "orthogonal_adam", "carry_moments": True}),
     ],
 )
 def test_a_skipped_refresh_step_changes_nothing(real_device, mode, options, cause):

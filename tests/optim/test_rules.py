@@ -12,6 +12,7 @@ from tests.optim.toy import QUALITY, build, train
 from tests.support.accuracy import randn, relative_error
 
 RANK, GAP, BETA1, BETA2, EPS = 4, 3, 0.9, 0.999, 1e-6
+MUON = {"rule": "muon", "rank": "full", "moments": "8bit"}
 
 
 def orthogonalized(momentum):
@@ -23,7 +24,7 @@ def orthogonalized(momentum):
 
 def expected_updates(grads, bases, *, rule="adam", residual=False, residual_share=1.0, carry_moments=False):
     rows, columns = grads[0].shape
-    mean = square = torch.zeros(rows, len(bases[0]), dtype=torch.float64)
+    lines = mean = square = torch.zeros(rows, len(bases[0]), dtype=torch.float64)
     for done, (grad, basis) in enumerate(zip(grads, bases, strict=True)):
         low = grad @ basis.T
         if carry_moments and done and done % GAP == 0:
@@ -35,9 +36,14 @@ def expected_updates(grads, bases, *, rule="adam", residual=False, residual_shar
             direction = (
                 mean / (square.sqrt() + EPS) * (1 - BETA2 ** (done + 1)) ** 0.5 / (1 - BETA1 ** (done + 1))
             )
+        elif rule == "orthogonal_adam":
+            direction = orthogonalized(mean / (square.sqrt() + EPS)) * 0.2 * rows**0.5
         else:
-            assert rule == "orthogonal", "a new rule needs its formula here"
+            assert rule in ("orthogonal", "muon"), "a new rule needs its formula here"
             direction = orthogonalized(BETA1 * mean + (1 - BETA1) * low) * 0.2 * rows**0.5
+        if rule == "muon":
+            lines = BETA2 * lines + (1 - BETA2) * direction.square().mean(1, keepdim=True)
+            direction = direction / lines.sqrt() * direction.norm() / (direction / lines.sqrt()).norm()
         update = direction @ basis
         if residual:
             width = round(columns * residual_share)
@@ -57,6 +63,8 @@ def expected_updates(grads, bases, *, rule="adam", residual=False, residual_shar
         {"residual": True, "residual_share": 0.375},
         {"rule": "orthogonal", "residual": True, "carry_moments": True},
         QUALITY,
+        {"rule": "muon", "carry_moments": True},
+        {"rule": "orthogonal_adam", "carry_moments": True},
     ],
     ids=str,
 )
@@ -89,7 +97,7 @@ def check_updates(device, side, shape, rank, options):
         bases.append(basis.double().cpu())
     expected = -0.05 * sum(expected_updates([grad.double() for grad in grads], bases, **options))
     # On a GPU, Newton-Schulz runs in fp16.
-    bound = 2e-2 if device.type == "cuda" and options.get("rule") == "orthogonal" else 1e-5
+    bound = 2e-2 if device.type == "cuda" and options.get("rule", "adam") != "adam" else 1e-5
     assert relative_error(as_right(weights[1]), expected) < bound
 
 
@@ -152,8 +160,26 @@ def test_moments_carried_on_both_sides_stand_for_the_same_full_matrix():
 
 
 @pytest.mark.parametrize(
-    "options", [{"moments": "8bit"}, {"moments": "bf16"}, {"residual": True}, QUALITY], ids=str
+    "options",
+    [
+        {"moments": "8bit"},
+        {"moments": "bf16"},
+        {"residual": True},
+        QUALITY,
+        MUON,
+        MUON | {"rank": 4, "carry_moments": True},
+        {"rule": "orthogonal_adam", "moments": "8bit"},
+    ],
+    ids=str,
 )
 def test_each_variant_learns_in_bf16(real_device, options):
     losses = train(*build(real_device, torch.bfloat16, gap=10, **options), [0] * 30, clip=1.0)
     assert losses[-1] < 0.5 * losses[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1024, 1024), (2816, 1024), (1024, 2816)])
+def test_the_symmetric_kernels_orthogonalize_as_fp64_does(shape):
+    exact = randn(*shape).double() / torch.arange(1, shape[1] + 1) ** 0.7
+    exact = (exact / exact.norm()).cuda()
+    assert relative_error(orthogonalize(exact[None].half())[0], orthogonalized(exact)) < 2e-2

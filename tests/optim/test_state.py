@@ -11,7 +11,7 @@ VARIANTS = [
     {"mode": "full", "residual": True, "moments": "fp32"},
     {"mode": "managed", "moments": "8bit", "carry_moments": True, "proj_type": "full"},
     {"mode": "hooked", **QUALITY},
-    {"mode": "managed", "rank": "full", "rule": "orthogonal"},
+    {"mode": "managed", "rank": "full", "rule": "muon", "moments": "8bit"},
 ]
 
 

@@ -6,7 +6,8 @@ import torch
 
 from galore_fp8.cli.main import main
 from galore_fp8.kernels.gemm import portable
-from galore_fp8.kernels.update.normalize import line_norms, unit_nesterov
+from galore_fp8.kernels.update.momentum import unit_nesterov
+from galore_fp8.kernels.update.normalize import line_norms
 from galore_fp8.models import Architecture
 from galore_fp8.smoke import (
     Check,
@@ -76,7 +77,9 @@ def test_a_faulty_update_is_named(monkeypatch, faulty, message):
         ("store_moments", lambda *args: None, "8-bit moments, recoded"),
         (
             "unit_nesterov",
-            lambda grad, kept, *args, **options: unit_nesterov(grad, kept.clone(), *args, **options),
+            lambda grad, kept, *args, **options: unit_nesterov(
+                grad, kept.clone() if isinstance(kept, torch.Tensor) else kept, *args, **options
+            ),
             "nesterov momentum",
         ),
         ("rescale", lambda *args: None, "row and column norms"),

@@ -21,7 +21,7 @@ CASES = [
     "optim=galore",
     "optim=galore_quality model.dtype=bf16",
     "optim=galore_full",
-    "optim.rank=full model.dtype=bf16",
+    "optim=muon model.dtype=bf16",
     "optim=adamw precision=bf16",
     "optim=galore_projected model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
 ]
@@ -66,6 +66,7 @@ def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
     "case",
     [
         "optim=adamw optim.moments=bf16",
+        "optim=muon optim.moments=8bit",
         "optim=galore_full model.tie_word_embeddings=true",
         "optim=galore_projected optim.moments=8bit model.dtype=bf16",
         "optim=galore_projected optim.proj_type=full model.num_key_value_heads=2",

@@ -9,7 +9,7 @@ from galore_fp8.cli.config import CONFIG_DIR, load_config
 from galore_fp8.cli.main import main
 from galore_fp8.models.hf import open_pretrained
 from galore_fp8.training.command import find_run
-from galore_fp8.training.config import Config, ModelConfig, choose_rates
+from galore_fp8.training.config import Config, ModelConfig, choose_defaults
 from galore_fp8.training.folder import read_metrics, read_run
 from galore_fp8.training.loop import train
 from tests.support.runs import small_config
@@ -44,7 +44,7 @@ def test_a_rate_that_the_user_gives_is_used_as_it_is(tmp_path):
 
 def test_a_config_changed_in_python_gets_them_too():
     config = dataclasses.replace(load_config(), model=ModelConfig(pretrained="some/model"))
-    assert rates(choose_rates(config)) == rates(choose_rates(Config(model=config.model))) == (5e-5, 1)
+    assert rates(choose_defaults(config)) == rates(choose_defaults(Config(model=config.model))) == (5e-5, 1)
 
 
 def test_the_printed_config_has_the_rates_that_would_be_used(capsys):

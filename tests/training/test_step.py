@@ -70,7 +70,7 @@ def test_the_losses_across_refreshes_do_not_depend_on(change, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "preset", ["galore", "galore_projected", "galore_quality", "galore_full", "galore_paper", "adamw"]
+    "preset", ["galore", "galore_projected", "galore_quality", "galore_full", "galore_paper", "adamw", "muon"]
 )
 def test_each_preset_learns_in_fp8_with_lean_storage(preset, tmp_path):
     lean = ("precision=fp8", "model.dtype=bf16", "optim.moments=8bit", "data.mask_documents=true")
@@ -147,6 +147,7 @@ def restore_torch():
         ("train.grad_accum=2 model.fused=false", 12),
         ("train.grad_accum=2 optim.gradient=full", 12),
         ("train.grad_accum=2 optim=galore_full", 12),
+        ("train.grad_accum=2 optim=muon optim.rank=full", 12),
         ("train.grad_accum=2 optim=galore_quality", 12),
     ],
 )

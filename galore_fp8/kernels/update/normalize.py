@@ -3,34 +3,31 @@
 torch would copy such a slice to fp32, and broadcasts over it one element at a time.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import Tier, on_device, tier
 from galore_fp8.kernels.language import ceil_div, tl, triton
-from galore_fp8.kernels.stacks import is_finite
 
-_TILE = (32, 128)
+TILE = (32, 128)
 
 
-def _tile_grid(stack: Tensor) -> tuple[int, int, int]:
+def tile_grid(stack: Tensor) -> tuple[int, int, int]:
     """A program for each tile: across, down, and along the stack."""
     count, rows, columns = stack.shape
-    return ceil_div(columns, _TILE[1]), ceil_div(rows, _TILE[0]), count
+    return ceil_div(columns, TILE[1]), ceil_div(rows, TILE[0]), count
 
 
-def _check_stack(name: str, stack: Tensor, like: Tensor) -> None:
+def check_stack(name: str, stack: Tensor, like: Tensor) -> None:
     stacks.check_floats(name, [stack], like.shape, like.device)
     if stack.dim() != 3 or (stack.shape[2] > 1 and stack.stride(2) != 1):
         raise ValueError(f"{name} must be [n, a, b] with contiguous rows, not of strides {stack.stride()}")
 
 
 @triton.jit
-def _tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's matrix, rows [ROWS, 1] and columns [1, COLUMNS] in a `_tile_grid`."""
+def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's matrix, rows [ROWS, 1] and columns [1, COLUMNS] in a `tile_grid`."""
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return tl.program_id(2).to(tl.int64), row, column
@@ -53,7 +50,7 @@ def _line_squares_kernel(
     DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Each tile writes its own part of `sums` [n, tiles along DIM, lines]: atomics would add in any order."""
-    matrix, row, column = _tile_indices(ROWS, COLUMNS)
+    matrix, row, column = tile_indices(ROWS, COLUMNS)
     tile = _scaled_tile(
         source, row_scale, column_scale, matrix, row, column, rows, columns, batch_stride, stride
     )
@@ -70,7 +67,7 @@ def _rescale_kernel(
     source, row_scale, column_scale, out, rows, columns, batch_stride, stride, out_batch_stride, out_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    matrix, row, column = _tile_indices(ROWS, COLUMNS)
+    matrix, row, column = tile_indices(ROWS, COLUMNS)
     tile = _scaled_tile(
         source, row_scale, column_scale, matrix, row, column, rows, columns, batch_stride, stride
     )
@@ -85,7 +82,7 @@ def _scaled_reference(stack: Tensor, row_scale: Tensor | None, column_scale: Ten
 
 
 def _check(stack: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> None:
-    _check_stack("stack", stack, stack)
+    check_stack("stack", stack, stack)
     for dim, scale in ((1, row_scale), (2, column_scale)):
         shape = (len(stack), stack.shape[dim])
         if scale is not None and (
@@ -102,10 +99,10 @@ def line_norms(stack: Tensor, dim: int, weights: Tensor | None = None) -> Tensor
     _check(stack, *scales)
     if tier(stack.device) < Tier.TRITON:
         return _scaled_reference(stack, *scales).square().sum(dim).sqrt_()
-    grid = _tile_grid(stack)
+    grid = tile_grid(stack)
     sums = stack.new_empty((len(stack), grid[2 - dim], stack.shape[3 - dim]), dtype=torch.float32)
     with on_device(stack.device):
-        _line_squares_kernel[grid](stack, *scales, sums, *stack.shape[1:], *stack.stride()[:2], dim, *_TILE)
+        _line_squares_kernel[grid](stack, *scales, sums, *stack.shape[1:], *stack.stride()[:2], dim, *TILE)
     return sums.sum(1).sqrt_()
 
 
@@ -115,81 +112,10 @@ def rescale(
 ) -> None:
     """Write `stack` times `row_scale` [n, a] and `column_scale` [n, b] to `out`, which may be `stack`."""
     _check(stack, row_scale, column_scale)
-    _check_stack("out", out, stack)
+    check_stack("out", out, stack)
     if tier(stack.device) < Tier.TRITON:
         out.copy_(_scaled_reference(stack, row_scale, column_scale))
         return
     sizes = (*stack.shape[1:], *stack.stride()[:2], *out.stride()[:2])
     with on_device(stack.device):
-        _rescale_kernel[_tile_grid(stack)](stack, row_scale, column_scale, out, *sizes, *_TILE)
-
-
-# Further down the squares underflow, and too small a norm would leave singular values above 1.
-_SMALLEST_NORM = 1e-15
-
-
-@triton.jit
-def _nesterov_kernel(
-    grads, momenta, gain, sums, norms, out, rows, columns, batch_stride, stride, rate,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """With `sums` [n, tiles] it only adds up each tile's squares. With `norms` [n] it writes m and `out`."""
-    matrix, row, column = _tile_indices(ROWS, COLUMNS)
-    inside = (row < rows) & (column < columns)
-    offsets = (matrix * rows + row) * columns + column
-    grad = tl.load(grads + matrix * batch_stride + row * stride + column, inside, 0).to(tl.float32)
-    momentum = tl.load(momenta + offsets, inside, 0).to(tl.float32)
-    if gain is not None:
-        grad *= tl.load(gain)
-    momentum += (grad - momentum) * rate
-    direction = momentum + (grad - momentum) * rate
-    if sums is not None:
-        tile = (matrix * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-        tl.store(sums + tile, tl.sum(direction * direction))
-    else:
-        if gain is None:  # noqa: SIM114 (only this test is made at compile time)
-            tl.store(momenta + offsets, momentum, inside)
-        elif is_finite(tl.load(gain)):
-            tl.store(momenta + offsets, momentum, inside)
-        tl.store(out + offsets, direction * (1 / tl.load(norms + matrix)), inside)
-
-
-@torch.no_grad()
-def unit_nesterov(
-    grad: Tensor,
-    momentum: Tensor,
-    dtype: torch.dtype,
-    *,
-    beta: float,
-    gain: Tensor | None = None,
-    join_norms: Callable[[Tensor], Tensor] | None = None,
-) -> Tensor:
-    """Advance the contiguous `momentum` by `grad` [n, a, b], and return D/‖D‖ as `dtype`.
-
-    m ← βm + (1−β)g and D = βm + (1−β)g. One pass measures D and a second forms it again, which moves fewer
-    bytes than storing it in fp32 would. `gain` multiplies g; if it is not finite, m stays as it is.
-    `grad` may be a slice of a wider stack. For shards, `join_norms` turns their norms into the wholes'.
-    """
-    _check_stack("grad", grad, grad)
-    _check_stack("momentum", momentum, grad)
-    stacks.check_gain(gain, grad.device)
-    if not momentum.is_contiguous():
-        raise ValueError("the momentum must be contiguous")
-
-    def norms_from(squares: Tensor) -> Tensor:
-        norms = squares.sum((1, 2)).sqrt_()
-        return (norms if join_norms is None else join_norms(norms)).clamp_(min=_SMALLEST_NORM)
-
-    rate = 1.0 - beta
-    if tier(grad.device) < Tier.TRITON:
-        clipped = grad.float() if gain is None else grad.float() * gain.reshape(())
-        advanced = momentum.float().lerp(clipped, rate)
-        stacks.assign_unless_skipped(momentum, advanced, gain)
-        direction = advanced.lerp_(clipped, rate)
-        return direction.div_(norms_from(direction.square())[:, None, None]).to(dtype)
-    grid, sizes = _tile_grid(grad), (*grad.shape[1:], *grad.stride()[:2])
-    sums, out = grad.new_empty(grid[::-1], dtype=torch.float32), grad.new_empty(grad.shape, dtype=dtype)
-    with on_device(grad.device):
-        _nesterov_kernel[grid](grad, momentum, gain, sums, None, None, *sizes, rate, *_TILE)
-        _nesterov_kernel[grid](grad, momentum, gain, None, norms_from(sums), out, *sizes, rate, *_TILE)
-    return out
+        _rescale_kernel[tile_grid(stack)](stack, row_scale, column_scale, out, *sizes, *TILE)

@@ -6,11 +6,11 @@ from torch import Tensor
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.update.adam import adam_direction
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
-from galore_fp8.optim.rules.rule import Rotation, Rule, Step, Storage
+from galore_fp8.optim.rules.rule import Rotation, Rule, StackShape, Step, Storage
 
 
 class Adam(Rule):
-    def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
+    def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
         self.moments = Moments.zeros(shape, storage, device)
 
     def tensors(self, index: int) -> dict[str, Tensor]:

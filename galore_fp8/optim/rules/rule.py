@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,21 @@ from galore_fp8.optim.options import Group
 
 Storage = torch.dtype | Literal["8bit"]
 Rotation = Callable[[Tensor, int], Tensor]
+
+
+class StackShape(tuple[int, ...]):
+    """[n, a, b]. Its sizes cannot say whether the matrices are wide, since they may be a rank's slices."""
+
+    is_wide = False
+
+
+class Team(Protocol):
+    """Ranks that divide a stack's matrices among them."""
+
+    size: int
+
+    def divide(self, function: Callable[[Tensor], Tensor], stack: Tensor, *, summed: bool = False) -> Tensor:
+        """`function(stack)`, which treats each matrix alone. With `summed`, of all ranks' stacks' sum."""
 
 
 def derive_seed(*parts: int) -> int:
@@ -33,6 +48,7 @@ class Step:
             step must change nothing.
         streams: int32 [n], the parameters' positions in the optimizer.
         shard: How the first of them is cut, if it is. A rule's matrices are all cut alike.
+        team: The ranks that take this step together, where dividing its work is worth the traffic.
     """
 
     group: Group
@@ -40,6 +56,7 @@ class Step:
     gain: Tensor | None
     streams: Tensor
     shard: Shard | None = None
+    team: Team | None = None
 
     @property
     def rate(self) -> float:
@@ -77,7 +94,7 @@ class Rule(abc.ABC):
     # How many elements `direction` may be given at once: fewer, the more temporaries it makes.
     chunk_elements = 2**25
 
-    def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
+    def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
         """Allocate the state, as zeros. One BF16 moment is as small as Adam's two in 8 bits."""
         dtype = storage if isinstance(storage, torch.dtype) else torch.bfloat16
         self.momentum = torch.zeros(shape, dtype=dtype, device=device)

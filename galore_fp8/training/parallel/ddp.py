@@ -6,10 +6,11 @@ learns of them from hooks that never fire for a gradient that backward projects 
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from galore_fp8.ops.weight import Role, Weight
@@ -26,6 +27,10 @@ class DataParallel(Parallel):
     def connect(self, optimizer: GaLoreAdamW) -> None:
         super().connect(optimizer)
         optimizer.find_bases = SharedBases(self.wire, self.world.rank)
+        for bucket in optimizer.matrix_buckets:
+            # Below full rank, a replica finds a direction sooner than it could be sent.
+            if bucket.slots[0].weight.shard is not None or bucket.projection.side == "none":
+                bucket.team = DividedWork(self.wire, self.world.rank)
         self._replicated = [weight for weight in self.model.weights() if weight.shard is None]
         self._head = [weight for weight in self._replicated if weight.role is Role.HEAD]
         self._sending: dict[Weight, Any] = {}
@@ -103,3 +108,21 @@ class SharedBases:
                 if basis is not None:
                     self.wire.broadcast(basis, owner)
         return bases
+
+
+class DividedWork:
+    """A `Team`: each rank takes a run of the matrices, and all gather the results."""
+
+    def __init__(self, wire: Wire, rank: int) -> None:
+        self.wire, self.rank, self.size = wire, rank, wire.ranks
+
+    def divide(self, function: Callable[[Tensor], Tensor], stack: Tensor, *, summed: bool = False) -> Tensor:
+        count, missing = len(stack), -len(stack) % self.size
+        stack = F.pad(stack, (0, 0, 0, 0, 0, missing)) if missing else stack
+        mine = stack.chunk(self.size)[self.rank]
+        if summed:
+            total = torch.empty_like(mine, dtype=torch.float32)
+            self.wire.reduce_scatter(total, stack.float())
+            mine = total.to(stack.dtype)
+        self.wire.all_gather(stack, function(mine).contiguous())
+        return stack[:count]

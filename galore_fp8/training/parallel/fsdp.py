@@ -79,7 +79,7 @@ class FullySharded(DataParallel):
             )
         lengths = [size // ranks + (each < size % ranks) for each in range(ranks)]
         in_fp8 = fp8 and size % (BLOCK * ranks) == 0 and weight.shape[1 - dim] % BLOCK == 0
-        place = (weight.shape, dim, sum(lengths[:rank]), lengths[rank], lengths[0])
+        place = (weight.shape, dim, sum(lengths[:rank]), lengths[rank])
         return _Part(*place, self, weight.param, lengths, layer, in_fp8)
 
     @contextlib.contextmanager
@@ -181,7 +181,7 @@ class _Part(Shard):
         return self._joined(*self._start_gathering(part))
 
     def scatter(self, gradient: Tensor, total: Tensor) -> None:
-        if self.lengths[-1] == self.longest:
+        if self.lengths[-1] == self.lengths[0]:
             outgoing = gradient.unflatten(self.dim, (len(self.lengths), -1)).movedim(self.dim, 0).contiguous()
         else:
             outgoing = torch.stack([self._padded(part) for part in gradient.split(self.lengths, self.dim)])
@@ -191,7 +191,7 @@ class _Part(Shard):
         return self.strategy.wire.sum(tensor)
 
     def _padded(self, part: Tensor) -> Tensor:
-        missing = self.longest - part.shape[self.dim]
+        missing = self.lengths[0] - part.shape[self.dim]
         padding = (0, missing) if self.dim else (0, 0, 0, missing)
         return torch.nn.functional.pad(part, padding) if missing else part.contiguous()
 
@@ -202,7 +202,7 @@ class _Part(Shard):
 
     def _joined(self, work: Any, parts: Tensor) -> Tensor:
         work.wait()
-        if self.lengths[-1] == self.longest:
+        if self.lengths[-1] == self.lengths[0]:
             return parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
         pieces = [part.narrow(self.dim, 0, length) for part, length in zip(parts, self.lengths, strict=True)]
         return torch.cat(pieces, self.dim)

@@ -9,10 +9,12 @@ from galore_fp8.kernels.product.kernel import IdentityBand
 from galore_fp8.kernels.product.matmul import matmul
 from galore_fp8.kernels.rounding import Seeds
 from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.galore_step import galore_adam_step
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
-from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
+from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
+from galore_fp8.kernels.update.normalize import line_norms, rescale
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -53,7 +55,16 @@ def product(M, a_dtype, b_dtype, **options):
     matmul(empty(M, 256, dtype=a_dtype), empty(256, 4096, dtype=b_dtype), **options)
 
 
+def full_rank():
+    grad = empty(2, 512, 256)
+    full_rank_update(list(grad), grad, step_size=0.1, **GUARDED)
+    for across, lines in ((1, (2, 1, 256)), (2, (2, 512, 1))):
+        momentum = CodedMomentum(empty(*grad.shape, dtype=torch.int8), empty(*lines, dtype=FP32), across)
+        unit_nesterov(grad, momentum, torch.float16, beta=0.9, **GUARDED)
+
+
 EVERYWHERE = {
+    "full rank": full_rank,
     "adam": adam,
     "recode": recode,
     "update": update,
@@ -83,7 +94,7 @@ def test_hopper_without_spills(name):
         ON_HOPPER[name]()
     assert kernels
     assert [kernel.name for kernel in kernels if spilled_bytes(kernel)] == []
-    if name not in ("adam", "recode", "ieee"):
+    if name not in ("adam", "recode", "ieee", "full rank"):
         assert any("wgmma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"] for kernel in kernels)
 
 

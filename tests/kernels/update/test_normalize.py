@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from galore_fp8.kernels.update.normalize import line_norms, rescale, unit_nesterov
+from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
+from galore_fp8.kernels.update.normalize import line_norms, rescale
 from tests.support.accuracy import randn, relative_error
 
 SHAPES = [(2, 64, 256), (3, 37, 131), (1, 1, 5), (2, 5, 1)]
@@ -90,3 +92,30 @@ def test_a_skipped_step_leaves_the_momentum(device, gain):
 def test_a_vanishing_momentum_never_exceeds_unit_norm(device, size):
     momentum = torch.full((1, 32, 128), size, dtype=torch.float32, device=device)
     assert unit_nesterov(torch.zeros_like(momentum), momentum, torch.float32, beta=0.9).norm() <= 1
+
+
+def coded_zeros(shape, across, device):
+    lines = [1 if dim == across else size for dim, size in enumerate(shape)]
+    return CodedMomentum(
+        torch.zeros(shape, dtype=torch.int8, device=device), torch.zeros(lines, device=device), across
+    )
+
+
+@pytest.mark.parametrize("across", [1, 2])
+def test_an_8_bit_momentum_is_within_one_code_even_beside_an_outlier(device, across):
+    grad, _ = sliced((2, 37, 131), device)
+    grad[:, 0, 0] = 300
+    momentum = coded_zeros(grad.shape, across, device)
+    for step in range(2):
+        exact = momentum.to_float().double().lerp(grad.double(), 0.1)
+        seeds = Seeds(step, torch.arange(2, dtype=torch.int32, device=device))
+        unit = unit_nesterov(grad, momentum, torch.float32, beta=0.9, seeds=seeds)
+        direction = exact.lerp(grad.double(), 0.1)
+        assert relative_error(unit, direction / direction.norm(dim=(1, 2), keepdim=True)) < 1e-6
+        peaks = exact.abs().amax(across, keepdim=True)
+        assert relative_error(momentum.scales, peaks) < 1e-6
+        errors = momentum.codes - 127 * exact.sign() * (exact.abs() / peaks).sqrt()
+        assert errors.abs().max() < 1.001 and (errors * exact.sign()).mean().abs() < 0.02
+    before = momentum.to_float()
+    unit_nesterov(grad, momentum, torch.float32, beta=0.9, gain=torch.tensor(torch.nan, device=device))
+    assert torch.equal(momentum.to_float(), before)

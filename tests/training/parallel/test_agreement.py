@@ -24,7 +24,8 @@ VARIANTS = {
     "tied and recomputed": {"model.tie_word_embeddings": True, "model.activation_checkpointing": True},
     "unfused": {"model.fused": False},
     "uneven": UNEVEN | {"optim.rule": "orthogonal", "optim.residual": True},
-    "uneven at full rank": UNEVEN | {"optim.rule": "orthogonal", "optim.rank": "full"},
+    "uneven at full rank": UNEVEN | {"optim.rule": "muon", "optim.rank": "full"},
+    "orthogonal adam": {"optim.rule": "orthogonal_adam", "optim.eps": 1e-6},
     "uneven adamw": UNEVEN | {"optim.method": "adamw"},
     "spans": {"model.activation_checkpointing": True, "model.checkpoint_span": 2},
 }
@@ -32,7 +33,7 @@ VARIANTS = {
 CASES = [
     (size, strategy, name)
     for strategy in ("ddp", "fsdp")
-    for size, names in {2: VARIANTS, 4: ["projected", "full", "uneven"]}.items()
+    for size, names in {2: VARIANTS, 4: ["projected", "full", "uneven at full rank"]}.items()
     for name in names
 ]
 every_case = pytest.mark.parametrize("size, strategy, name", CASES)

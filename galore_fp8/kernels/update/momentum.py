@@ -1,0 +1,150 @@
+"""Nesterov momentum, stored as floats or in 8 bits, and handed on at unit norm.
+
+The 8-bit form has one scale for each line, its largest magnitude. A code c stands for scale · c|c| / 127², so
+small entries beside an outlier keep their digits. Codes are rounded stochastically, or a momentum that moves
+by less than their spacing would stand still.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from galore_fp8.kernels import stacks
+from galore_fp8.kernels.dispatch import Tier, on_device, tier
+from galore_fp8.kernels.language import tl, triton
+from galore_fp8.kernels.rounding import Seeds, checked_streams, noise_bits, noise_reference, step_key
+from galore_fp8.kernels.stacks import is_finite
+from galore_fp8.kernels.update.normalize import TILE, check_stack, tile_grid, tile_indices
+
+# Further down the squares underflow, and too small a norm would leave singular values above 1.
+_SMALLEST_NORM = 1e-15
+
+
+@dataclass(frozen=True, eq=False)
+class CodedMomentum:
+    """int8 `codes` [n, a, b] or [a, b], and fp32 `scales` of the same shape but for a 1 along the lines.
+
+    Attributes:
+        across: The dimension of the stack along which a line runs: 1 or 2.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    across: int
+
+    def __getitem__(self, index: int | slice) -> "CodedMomentum":
+        return CodedMomentum(self.codes[index], self.scales[index], self.across)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The suffix is the format's version: a state saved in another one fails to load by name."""
+        return {"momentum_codes_v1": self.codes, "momentum_scales_v1": self.scales}
+
+    def to_float(self) -> Tensor:
+        codes = self.codes.float()
+        return codes * codes.abs() * (self.scales / 127**2)
+
+    def store(self, momentum: Tensor, seeds: Seeds | None, gain: Tensor | None) -> None:
+        scales = momentum.abs().amax(self.across - 3, keepdim=True)
+        roots = (momentum.abs() / scales.clamp(min=1e-37)).sqrt() * 127
+        codes = (roots + (noise_reference(momentum, seeds, 1) >> 16) / 65536).floor().clamp(max=127)
+        stacks.assign_unless_skipped(self.codes, codes.copysign(momentum).nan_to_num(), gain)
+        stacks.assign_unless_skipped(self.scales, scales, gain)
+
+
+@triton.jit(do_not_specialize=["key"])
+def _nesterov_kernel(
+    grads, momenta, scales, gain, sums, peaks, norms, out, streams, key, rows, columns, batch_stride, stride,
+    rate, ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """With `sums` [n, tiles] it only adds up each tile's squares. With `norms` [n] it writes m and `out`.
+
+    For codes, the first pass also writes each tile's `peaks` [n, tiles along a line, lines] of m, and the
+    second reads their maxima [n, lines] there.
+    """
+    matrix, row, column = tile_indices(ROWS, COLUMNS)
+    inside = (row < rows) & (column < columns)
+    offsets = (matrix * rows + row) * columns + column
+    grad = tl.load(grads + matrix * batch_stride + row * stride + column, inside, 0).to(tl.float32)
+    momentum = tl.load(momenta + offsets, inside, 0).to(tl.float32)
+    if scales is not None:
+        if ACROSS == 1:
+            line, lines, part, parts = column, columns, tl.program_id(1), tl.num_programs(1)
+        else:
+            line, lines, part, parts = row, rows, tl.program_id(0), tl.num_programs(0)
+        momentum *= tl.abs(momentum) * (tl.load(scales + matrix * lines + line, line < lines, 0) / 16129)
+    if gain is not None:
+        grad *= tl.load(gain)
+    momentum += (grad - momentum) * rate
+    direction = momentum + (grad - momentum) * rate
+    if sums is not None:
+        tile = (matrix * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+        tl.store(sums + tile, tl.sum(direction * direction))
+        if scales is not None:
+            peak = tl.max(tl.abs(momentum), ACROSS - 1, keep_dims=True)
+            tl.store(peaks + (matrix * parts + part) * lines + line, peak, line < lines)
+    else:
+        if scales is not None:
+            inverse = 1 / tl.maximum(tl.load(peaks + matrix * lines + line, line < lines, 0), 1e-37)
+            noise = noise_bits(key, streams, matrix, row * columns + column, 1) >> 16
+            code = tl.floor(tl.sqrt(tl.abs(momentum) * inverse) * 127 + noise.to(tl.float32) / 65536)
+            momentum = tl.where(momentum < 0, -1.0, 1.0) * tl.minimum(code, 127.0)
+        if gain is None:  # noqa: SIM114 (only this test is made at compile time)
+            tl.store(momenta + offsets, momentum, inside)
+        elif is_finite(tl.load(gain)):
+            tl.store(momenta + offsets, momentum, inside)
+        tl.store(out + offsets, direction * (1 / tl.load(norms + matrix)), inside)
+
+
+@torch.no_grad()
+def unit_nesterov(
+    grad: Tensor,
+    momentum: Tensor | CodedMomentum,
+    dtype: torch.dtype,
+    *,
+    beta: float,
+    gain: Tensor | None = None,
+    seeds: Seeds | None = None,
+    join_norms: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Advance the contiguous `momentum` by `grad` [n, a, b], and return D/‖D‖ as `dtype`.
+
+    m ← βm + (1−β)g and D = βm + (1−β)g. One pass measures D and a second forms it again, which moves fewer
+    bytes than storing it in fp32 would. `gain` multiplies g; if it is not finite, m stays as it is.
+    `grad` may be a slice of a wider stack. For shards, `join_norms` turns their norms into the wholes'.
+    """
+    coded, stored = (momentum, momentum.codes) if isinstance(momentum, CodedMomentum) else (None, momentum)
+    check_stack("grad", grad, grad)
+    stacks.check_gain(gain, grad.device)
+    if (stored.shape, stored.device) != (grad.shape, grad.device) or not stored.is_contiguous():
+        raise ValueError(f"the momentum must be contiguous {list(grad.shape)} on {grad.device}")
+
+    def norms_from(squares: Tensor) -> Tensor:
+        norms = squares.sum((1, 2)).sqrt_()
+        return (norms if join_norms is None else join_norms(norms)).clamp_(min=_SMALLEST_NORM)
+
+    rate = 1.0 - beta
+    if tier(grad.device) < Tier.TRITON:
+        clipped = grad.float() if gain is None else grad.float() * gain.reshape(())
+        advanced = (stored.float() if coded is None else coded.to_float()).lerp(clipped, rate)
+        if coded is None:
+            stacks.assign_unless_skipped(stored, advanced, gain)
+        else:
+            coded.store(advanced, seeds, gain)
+        direction = advanced.lerp_(clipped, rate)
+        return direction.div_(norms_from(direction.square())[:, None, None]).to(dtype)
+
+    grid, across, scales, peaks, streams = tile_grid(grad), 0, None, None, None
+    if coded is not None:
+        across, scales, streams = coded.across, coded.scales, checked_streams(seeds, len(grad), grad.device)
+        peaks = scales.new_empty(len(grad), grid[2 - across], grad.shape[3 - across])
+    sums, out = grad.new_empty(grid[::-1], dtype=torch.float32), grad.new_empty(grad.shape, dtype=dtype)
+    shared = (streams, step_key(seeds), *grad.shape[1:], *grad.stride()[:2], rate, across, *TILE)
+    with on_device(grad.device):
+        _nesterov_kernel[grid](grad, stored, scales, gain, sums, peaks, None, None, *shared)
+        peaks = None if peaks is None else peaks.amax(1)
+        _nesterov_kernel[grid](grad, stored, scales, gain, None, peaks, norms_from(sums), out, *shared)
+    if scales is not None and peaks is not None:
+        stacks.assign_unless_skipped(scales, peaks.view_as(scales), gain)
+    return out
