@@ -42,6 +42,7 @@ BENCHMARKS = {
     "galore_step": ("optimizer", "galore_adam_step over ranks and dtypes"),
     "matmul": ("optimizer", "the mixed-dtype matmul"),
     "refresh": ("optimizer", "the subspace refresh, against an exact SVD"),
+    "newton_schulz": ("optimizer", "the muon rule's step, against torch.optim.Muon"),
     "data": ("data", "tokenizing and loading"),
     "trainer": ("trainer", "a stock model under transformers' Trainer"),
     "training": ("training", "whole training steps; see `galore-fp8 bench training --help`"),
@@ -178,6 +179,7 @@ def _training(argv: list[str]) -> int:
     folder = arguments.out.expanduser()
     rows = results.read_rows(folder)
     jobs = [] if arguments.plot_only else plan_jobs(arguments.cases, arguments.steps, arguments.profile)
+    jobs = [job._replace(whole=arguments.whole) for job in jobs]
     if jobs:
         _on_gpu()  # A GPU that cannot be used is one error, not one for each job.
     folder.mkdir(parents=True, exist_ok=True)
@@ -186,6 +188,7 @@ def _training(argv: list[str]) -> int:
     for job, measured in measure_jobs(jobs, arguments.at_once, arguments.timeout):
         row = {"workload": job.workload, "contender": job.contender, "started": started, **measured}
         outcome = f"{row['tokens_per_s']:,.0f} tokens/s" if row["status"] == "ok" else row["status"]
+        outcome += f", val_loss {row['val_loss']:.4f}" if "val_loss" in row else ""
         print(f"{job.workload}, {job.contender}: {outcome}", flush=True)
         fresh.append(row)
         rows = results.merge(rows, row)
@@ -239,6 +242,7 @@ def _parse_training(argv: list[str]) -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/bench"), metavar="DIR", help="earlier figures there are kept")
     add("--steps", type=int, default=4, metavar="N", help="the fewest timed steps (default: 4)")
     add("--profile", action="store_true", help="also split one step of ours by family of kernels")
+    add("--whole", action="store_true", help="train every step, and give the time and the validation loss")
     add("--at-once", type=int, default=at_once, metavar="N", help="processes that compile side by side")
     add("--timeout", type=float, default=900, metavar="SECONDS", help="for compiling, and for each contender")
     add("--plot-only", action="store_true", help="measure nothing, and show the figures in DIR")

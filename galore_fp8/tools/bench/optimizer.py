@@ -16,6 +16,7 @@ from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.kernels.update.galore_step import galore_adam_step
 from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.bases import BasisRequest, find_bases
+from galore_fp8.optim.optimizer import GaLoreAdamW
 from galore_fp8.tools.bench import OURS, BenchRow, timed_row
 from galore_fp8.tools.bench.timing import check, compare, measure, normal, now
 
@@ -177,6 +178,26 @@ def _matmul(M: int, N: int, K: int, kind: str, device: torch.device) -> BenchRow
 def _matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     values = normal(rows, columns, device=device).float()
     return (values * 30).clamp(-128, 127).to(dtype)
+
+
+def bench_newton_schulz(device: torch.device, *, quick: bool = False) -> list[BenchRow]:
+    """The whole step of the `muon` rule on BF16 weights, beside `torch.optim.Muon`'s."""
+    width, inner = (4096, 11008) if device.type == "cuda" else (32, 80)
+    layer = [(width, width)] * 4 + [(inner, width)] * 2 + [(width, inner)]
+    cases = {"a 7B's layers": layer * 2} | {
+        f"{a}×{b}": [(a, b)] * 6 for a, b in ([] if quick else layer[3:5])
+    }
+    return [_muon_step(case, shapes, device) for case, shapes in cases.items()]
+
+
+def _muon_step(case: str, shapes: list[tuple[int, int]], device: torch.device) -> BenchRow:
+    params = [torch.zeros(shape, dtype=BF16, device=device, requires_grad=True) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    ours = GaLoreAdamW(params, rank="full", rule="muon")
+    steps = {OURS: ours.step, "torch.optim.Muon": torch.optim.Muon(params).step}
+    seconds = compare(steps, device=device, rounds=5)
+    return timed_row(case, seconds, "torch.optim.Muon", matrices=len(shapes))
 
 
 def bench_refresh(device: torch.device, *, quick: bool = False) -> list[BenchRow]:

@@ -194,6 +194,12 @@ def speed(tokens: int, plain: Sequence[float], refreshing: Sequence[float], freq
     }
 
 
+def whole_run(tokens: int, seconds: Sequence[float], loss: float) -> BenchRow:
+    """From every step's time. The first two compile and allocate, so they count at the speed of the rest."""
+    mean = statistics.mean(seconds[2:] or seconds)
+    return speed(tokens, [mean], [], 0.0) | {"run_seconds": mean * len(seconds), "val_loss": loss}
+
+
 def memory(device: torch.device) -> BenchRow:
     on_gpu = device.type == "cuda"
     return {

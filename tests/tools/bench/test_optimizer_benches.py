@@ -26,3 +26,8 @@ def test_every_kind_of_matmul_has_its_peer():
 def test_a_refresh_keeps_the_energy_of_the_svd():
     (row,) = optimizer.bench_refresh(CPU)
     assert 0.99 < row["energy_kept"] <= 1
+
+
+def test_the_muon_step_is_timed_beside_torchs():
+    (row,) = optimizer.bench_newton_schulz(CPU, quick=True)
+    assert row["seconds"].keys() == {row["ours"], "torch.optim.Muon"} and row["matrices"] == 14

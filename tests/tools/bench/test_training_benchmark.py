@@ -7,11 +7,12 @@ import torch
 from galore_fp8.cli.bench import plan_jobs
 from galore_fp8.cli.main import main
 from galore_fp8.tools.bench.timing import speed
-from galore_fp8.tools.bench.training import ours, results
-from galore_fp8.tools.bench.training.jobs import CONTENDERS, WORKLOADS, measure_jobs
+from galore_fp8.tools.bench.training import ours, peers, results
+from galore_fp8.tools.bench.training.jobs import CONTENDERS, WORKLOADS, Job, measure_jobs
 from galore_fp8.tools.bench.training.profile import Ceilings, breakdown, floors
 from galore_fp8.training.build import build, model_config, outline_model
 from galore_fp8.training.step import Stepper
+from tests.support.runs import small_config
 
 SMALL = ["model.hidden_size=32", "model.intermediate_size=64", "train.seq_len=8"]
 
@@ -29,7 +30,7 @@ def test_the_refreshes_are_spread_over_the_gap():
 
 
 def test_every_workload_and_contender_composes():
-    jobs = plan_jobs([*(f"{name}:projected" for name in WORKLOADS), "1b"], 4, False)
+    jobs = plan_jobs(["data.path=random:99", *(f"{name}:projected" for name in WORKLOADS), "1b"], 4, False)
     assert {job.contender for job in jobs} == set(CONTENDERS)
     assert len(jobs) == len(WORKLOADS) + len(CONTENDERS) - 1
 
@@ -153,3 +154,17 @@ def test_a_profile_finds_every_family():
         "optimizer",
     } <= families.keys()
     assert "floor" in results.profile_table(row | {"workload": "60m", "contender": "projected"})
+
+
+@pytest.mark.parametrize("peer", ["compiled", "torchao_muon"])
+def test_a_peers_whole_run_ends_near_ours_under_the_same_settings(peer, tmp_path, monkeypatch):
+    """Uncompiled and without torchao, which leaves the rates, the schedule and the data to compare."""
+    build_llama = peers._llama
+    monkeypatch.setattr(peers, "_llama", lambda name, *others: build_llama("plain", *others))
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda *args, **options: None)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    preset = CONTENDERS[peer].overrides
+    config = small_config(tmp_path, preset, "optim.rank=full", "optim.lr=0.01", "train.steps=12")
+    theirs, own = (side.train(Job("tiny", peer, config, 1, False, True)) for side in (peers, ours))
+    assert theirs["val_loss"] == pytest.approx(own["val_loss"], abs=0.25) and own["val_loss"] < 4
+    assert theirs["run_seconds"] > 0

@@ -21,7 +21,7 @@ from galore_fp8.training.config import Config
 
 
 class Contender(NamedTuple):
-    """`overrides` are applied to the workload. A peer reads only sizes, rank, gap and clipping from it."""
+    """`overrides` are applied to the workload. A peer takes its sizes, batches and rates from it."""
 
     label: str
     overrides: str
@@ -34,13 +34,14 @@ class Workload(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One contender on one workload, with at least `steps` timed steps."""
+    """One contender on one workload, with at least `steps` timed steps, or for its `whole` run."""
 
     workload: str
     contender: str
     config: Config
     steps: int
     profile: bool
+    whole: bool = False
 
 
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
@@ -50,11 +51,13 @@ CONTENDERS = {
     "quality": Contender("galore_quality", "optim=galore_quality"),
     "residual": Contender("galore_full", "optim=galore_full"),
     "full": Contender("full gradients, no residual", "optim=galore_projected optim.gradient=full"),
+    "muon": Contender("muon", "optim=muon"),
     "bf16": Contender("galore_projected in BF16", "optim=galore_projected precision=bf16"),
     "galore_torch": Contender("galore-torch", "optim=galore_paper", ours=False),
     "liger": Contender("Liger, AdamW", "optim=adamw", ours=False),
     "compiled": Contender("compiled BF16, AdamW", "optim=adamw", ours=False),
     "torchao": Contender("torchao FP8 tensorwise, AdamW", "optim=adamw", ours=False),
+    "torchao_muon": Contender("torchao FP8 tensorwise, Muon", "optim=muon", ours=False),
 }
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
@@ -66,6 +69,7 @@ WORKLOADS = {
     "60m": Workload(f"model=llama_60m {_SHORT}", ("projected", "bf16")),
     "130m": Workload(f"model=llama_130m {_SHORT}", ("projected", "bf16")),
     "350m": Workload(f"model=llama_350m {_SHORT}", ("projected", "bf16")),
+    "quality": Workload("experiment=quality_60m", ("orthogonal", "muon", "compiled", "torchao_muon")),
     "tiny": Workload(
         "data=random data.path=random:256 model.dtype=bf16 train.seq_len=32 train.micro_batch_size=2 "
         "train.grad_accum=2",
@@ -153,7 +157,7 @@ def _work(job: Job, pipe: Connection) -> None:
     pipe.recv()
     start = time.perf_counter()
     try:
-        row = {"status": "ok", **side.measure(job)}
+        row = {"status": "ok", **(side.train if job.whole else side.measure)(job)}
     except Exception as error:
         row = {"status": _status(error)}
         if row["status"].startswith("failed"):

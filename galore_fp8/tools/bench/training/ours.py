@@ -4,13 +4,14 @@ import time
 from dataclasses import replace
 
 from galore_fp8.tools.bench import BenchRow
-from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed
+from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.training.jobs import Job
 from galore_fp8.tools.bench.training.profile import profile_step
 from galore_fp8.tools.estimate import Sizes, estimate, model_without_data
 from galore_fp8.training.build import build
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import GIB
+from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.graphs import KEPT
 from galore_fp8.training.step import Stepper
 
@@ -49,6 +50,15 @@ def measure(job: Job) -> BenchRow:
             number += 1
         row["profile"] = profile_step(stepper, number, run.tokens_per_step / row["plain_tokens_per_s"])
     return row
+
+
+def train(job: Job) -> BenchRow:
+    run = build(job.config)
+    stepper = Stepper(run)
+    queued = [stepper(step) for step in range(1, job.config.train.steps + 1)]
+    seconds = [result.read()["seconds"] for result in queued]
+    loss = validation_loss(run, run.corpus.validation(job.config.train.eval_sequences))
+    return whole_run(run.tokens_per_step, seconds, loss) | memory(run.world.device)
 
 
 def _cohorts(config: Config) -> int:

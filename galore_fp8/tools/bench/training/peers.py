@@ -1,4 +1,4 @@
-"""Other libraries' training steps, each on transformers' Llama with BF16 weights and SDPA."""
+"""Other libraries' training steps, each on transformers' Llama with SDPA."""
 
 import dataclasses
 import importlib
@@ -15,17 +15,17 @@ import transformers
 from torch import Tensor
 
 from galore_fp8.tools.bench import BenchRow
-from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed
+from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
 from galore_fp8.tools.bench.training.jobs import Job
-from galore_fp8.training.build import model_config, start_world
+from galore_fp8.training.build import learning_rate, model_config, start_world
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.device import limit_memory
 from galore_fp8.training.step import Moment
 
 # The second step is the first that has the optimizer's state beside its activations.
 _WARM_UP_STEPS = 2
-_LEARNING_RATE = 1e-4
+_MUON_RMS = 0.2  # of torch.optim.Muon's update under match_rms_adamw
 
 
 def rehearse(job: Job) -> None:
@@ -60,54 +60,100 @@ def measure(job: Job) -> BenchRow:
     return row | memory(trainer.device) | {"loss": loss.item()}
 
 
+def train(job: Job) -> BenchRow:
+    trainer, config = _Trainer(job), job.config
+    trainer.make_optimizer()
+    moments = [Moment(trainer.device)]
+    for step in range(1, config.train.steps + 1):
+        trainer.load(trainer.loader.batch(step - 1))
+        trainer.find_gradients()
+        trainer.update(step)
+        moments.append(Moment(trainer.device))
+    seconds = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(moments)]
+    held = memory(trainer.device)
+    return whole_run(trainer.batch[..., 1:].numel(), seconds, trainer.validation_loss()) | held
+
+
 class _Trainer:
     def __init__(self, job: Job, layers: int | None = None) -> None:
         self.name, self.config = job.contender, job.config
-        train = job.config.train
+        train, self.gap = job.config.train, job.config.optim.update_proj_gap if job.whole else sys.maxsize
         # The same allocator settings as ours, so that reserved memory compares.
         self.device = start_world(job.config).device
         limit_memory(self.device, train.memory_limit_gib)
-        corpus = load_data(job.config)
-        batch = corpus.train_loader(train.sequences(1), job.config.seed).batch(0, 0, 1)
-        self.batch = batch.view(-1, train.micro_batch_size, train.seq_len + 1).to(self.device)
+        self.corpus = load_data(job.config)
+        self.loader = self.corpus.train_loader(train.sequences(1), job.config.seed)
+        self.load(self.loader.batch(0))
 
-        sizes = dataclasses.asdict(model_config(job.config, corpus.vocab_size))
+        sizes = dataclasses.asdict(model_config(job.config, self.corpus.vocab_size))
         sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
-        self.model = _llama(self.name, sizes, self.device)
+        self.has_master_weights = job.config.model.dtype == "fp32"
+        torch.manual_seed(job.config.seed)
+        self.model = _llama(
+            self.name, sizes, self.device, torch.float32 if self.has_master_weights else torch.bfloat16
+        )
         if job.config.model.activation_checkpointing:
             self.model.gradient_checkpointing_enable()
         self.loss = _own_loss if self.name in ("galore_torch", "liger") else _compile(self.model)
 
+    def load(self, sequences: Tensor) -> None:
+        batch = sequences.unflatten(0, (-1, self.config.train.micro_batch_size))
+        self.batch = (batch.pin_memory() if self.device.type == "cuda" else batch).to(
+            self.device, non_blocking=True
+        )
+
     def make_optimizer(self) -> None:
-        if self.name != "galore_torch":
-            self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), _LEARNING_RATE, fused=True)
-            return
-        optim = self.config.optim
-        matrices = [weight for weight in self.model.model.layers.parameters() if weight.dim() == 2]
-        options = {
-            "rank": optim.rank_for(self.model.config.hidden_size),
-            "update_proj_gap": sys.maxsize,
-            "scale": optim.scale,
-            "proj_type": "std",
-        }
-        others = [param for param in self.model.parameters() if not any(param is m for m in matrices)]
-        groups = [{"params": others}, {"params": matrices, **options}]
-        self.optimizer = import_galore_torch().AdamW(groups, _LEARNING_RATE, no_deprecation_warning=True)
+        """Each group's "share" is its rate over `optim.lr`, and its decay a step is that of ours."""
+        optim, params = self.config.optim, list(self.model.named_parameters())
+        matrices = [param for name, param in params if param.dim() == 2 and ".layers." in name]
+        tables = [param for name, param in params if param.dim() == 2 and ".layers." not in name]
+        vectors = [param for _, param in params if param.dim() == 1]
+        plain = [{"params": tables, "share": 1.0}, {"params": vectors, "share": 1.0, "weight_decay": 0.0}]
+        adam = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
+
+        def of_matrices(share: float) -> dict[str, Any]:
+            return {"params": matrices, "share": share, "weight_decay": optim.weight_decay / share}
+
+        if self.name == "galore_torch":
+            rank = optim.rank_for(self.model.config.hidden_size)
+            low_rank = {"rank": rank, "update_proj_gap": self.gap, "scale": optim.scale, "proj_type": "std"}
+            groups = [*plain, of_matrices(1.0) | low_rank]
+            self.optimizers = [import_galore_torch().AdamW(groups, no_deprecation_warning=True, **adam)]
+        elif self.name == "torchao_muon":
+            group = of_matrices(optim.scale * optim.orthogonal_rms / _MUON_RMS)
+            muon = torch.optim.Muon([group], momentum=optim.betas[0], adjust_lr_fn="match_rms_adamw")
+            self.optimizers = [muon, torch.optim.AdamW(plain, fused=True, **adam)]
+        else:
+            self.optimizers = [torch.optim.AdamW([*plain, of_matrices(optim.scale)], fused=True, **adam)]
 
     def find_gradients(self) -> Tensor:
         for tokens in self.batch:
-            loss = self.loss(self.model, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+            loss = self._loss_of(tokens)
             (loss / len(self.batch)).backward()
         return loss.detach()
 
-    def update(self) -> None:
+    def update(self, step: int = 1) -> None:
         if self.config.train.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.train.clip)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(self.config, step) * group["share"]
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def validation_loss(self) -> float:
+        """Outside the compiled graphs, which would be compiled again for it."""
+        sequences = self.corpus.validation(self.config.train.eval_sequences).to(self.device)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            parts = sequences.split(self.config.train.micro_batch_size)
+            return sum(self._loss_of(part).item() * len(part) for part in parts) / len(sequences)
+
+    def _loss_of(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.has_master_weights):
+            return self.loss(self.model, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
 
 
-def _llama(name: str, sizes: dict[str, Any], device: torch.device) -> Any:
+def _llama(name: str, sizes: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
     if name == "galore_torch":
         import_galore_torch()
     if name == "liger":
@@ -115,8 +161,8 @@ def _llama(name: str, sizes: dict[str, Any], device: torch.device) -> Any:
     del sizes["model_type"], sizes["rope_scaling"]  # It changes a table of angles, and no time.
     config = transformers.LlamaConfig(**sizes, use_cache=False)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if name == "torchao":
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if name.startswith("torchao"):
         float8 = importlib.import_module("torchao.float8")
         recipe = float8.Float8LinearConfig.from_recipe_name("tensorwise")
         widths = (config.hidden_size, config.intermediate_size)

@@ -18,6 +18,8 @@ _COLUMNS = {
     "reserved_gib": ("reserved", ".1f"),
     "estimated_gib": ("estimated", ".1f"),
     "busy": ("GPU busy", ".0%"),
+    "run_seconds": ("seconds", ".1f"),
+    "val_loss": ("val_loss", ".4f"),
 }
 _OUR_COLOR, _PEER_COLOR = "#1f6feb", "#9aa4af"
 # A refresh that takes more of the time than this gets the speed without it noted too.
