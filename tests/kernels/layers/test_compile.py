@@ -6,6 +6,7 @@ from galore_fp8.kernels.fp8.quantize import forms_of, widen
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
 from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from tests.support.blockwise import operand
@@ -46,3 +47,14 @@ def test_widening_compiles_without_spills(architecture):
         widen(torch.empty(256, 384, dtype=torch.bfloat16), x, starts, 128)
     assert spilled_bytes(kernels[0]) == 0
     assert not shuffles_stack_pointer(kernels[0])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [(90, torch.bfloat16), (90, torch.float32), (80, torch.bfloat16)]
+)
+def test_qk_norm_compiles_without_spills(architecture, dtype):
+    x, weight = torch.empty(256, 6144, dtype=torch.bfloat16)[:, :4096], torch.empty(128, dtype=dtype)
+    rotary = Rotary(*torch.empty(2, 256, 64, dtype=torch.float16))
+    with compile_for(architecture) as kernels:
+        norm_and_rotate_backward(norm_and_rotate(x, weight, 1e-6, rotary), x, weight, 1e-6, rotary, x)
+    assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0, 0]
