@@ -36,7 +36,7 @@ _KEY_FOR_A_PATH = {"data": "data.path", "model": "model.pretrained"}
 # Every preset that was ever shipped. Any other file is the user's own, and so part of their command.
 # The name of a deleted preset stays, since a run that began with it must still be found.
 PRESETS = {
-    "model": "tiny llama_60m llama_130m llama_350m llama_1b llama_7b llama3_8b",
+    "model": "tiny llama_60m llama_130m llama_350m llama_1b llama_7b llama3_8b qwen3_0.6b qwen3_8b",
     "data": "moby_dick c4 random",
     "optim": "adamw galore galore_projected galore_orthogonal galore_quality galore_full galore_c4 "
     "galore_paper muon",

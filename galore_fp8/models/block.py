@@ -1,53 +1,34 @@
 """A decoder block and its parts. Each part is a plain module, and may also offer its fused op."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from galore_fp8.kernels.layers.rope import Rotary, rotate
-from galore_fp8.models.config import ROPE_SCALING_KEYS, Architecture
+from galore_fp8.kernels.layers.rope import rotate
+from galore_fp8.models.config import Architecture
+from galore_fp8.models.positions import Positions
 from galore_fp8.nn.linear import FP8Linear, Linear
-from galore_fp8.ops.block import GatedMLP, RotatedHeads, add_norm_and
+from galore_fp8.ops.block import GatedMLP, NormedHeads, RotatedHeads, add_norm_and
 from galore_fp8.ops.linear import Affine
 from galore_fp8.ops.operands import compute_dtype, fp8_or_warn
+from galore_fp8.ops.weight import Weight
 
 
-class Positions(NamedTuple):
-    """Where a batch's tokens stand: their angles, and with documents which of them see which."""
-
-    rotary: Rotary
-    mask: Tensor | None
-
-    @staticmethod
-    def of(tokens: Tensor, offsets: Tensor | None, config: Architecture, dtype: torch.dtype) -> "Positions":
-        """For activations of `dtype`. Beside BF16 the table is fp16: as small, and finer from −1 to 1."""
-        device, size, mask = tokens.device, config.head_size, None
-        frequencies = 1.0 / config.rope_theta ** (torch.arange(0, size, 2, device=device).float() / size)
-        if config.rope_scaling is not None:
-            # Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
-            factor, low, high, context = (config.rope_scaling[key] for key in ROPE_SCALING_KEYS)
-            kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-            frequencies = torch.lerp(frequencies / factor, frequencies, kept)
-        angles = torch.arange(tokens.shape[1], dtype=torch.float32, device=device)[:, None] * frequencies
-        table_dtype = torch.float16 if dtype == torch.bfloat16 else dtype
-        if offsets is not None:
-            places = torch.arange(tokens.numel(), device=device).view_as(tokens)
-            documents = torch.bucketize(places, offsets, right=True)
-            mask = (documents[:, None, :, None] == documents[:, None, None]).tril()
-        return Positions(Rotary(angles.cos().to(table_dtype), angles.sin().to(table_dtype)), mask)
+class Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, Weight.of(self.weight).value())
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, config: Architecture) -> None:
+    def __init__(self, config: Architecture, width: int | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.weight = nn.Parameter(torch.ones(width or config.hidden_size))
         self.eps = config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -55,41 +36,64 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Architecture, linear: type[Linear]) -> None:
+    """Its block sets the sliding `window`."""
+
+    def __init__(self, config: Architecture, linear: type[Linear], qkv_bias: bool = False) -> None:
         super().__init__()
         self.head_size = config.head_size
+        self.window: int | None = None
         queries, keys = (n * config.head_size for n in (config.num_attention_heads, config.key_value_heads))
-        self.q_proj = linear(config.hidden_size, queries, bias=False)
-        self.k_proj = linear(config.hidden_size, keys, bias=False)
-        self.v_proj = linear(config.hidden_size, keys, bias=False)
-        self.o_proj = linear(queries, config.hidden_size, bias=False)
+        qkv_bias = qkv_bias or config.attention_bias
+        self.q_proj = linear(config.hidden_size, queries, bias=qkv_bias)
+        self.k_proj = linear(config.hidden_size, keys, bias=qkv_bias)
+        self.v_proj = linear(config.hidden_size, keys, bias=qkv_bias)
+        self.o_proj = linear(queries, config.hidden_size, bias=config.attention_bias)
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
-        q, k = rotate(self.q_proj(x), positions.rotary), rotate(self.k_proj(x), positions.rotary)
-        return self.o_proj(self.attend(q, k, self.v_proj(x), positions))
+        q, k = (rotate(each, positions.rotary) for each in self.queries_and_keys(x))
+        v = self.v_proj(x)
+        return self.o_proj(self.attend(q.to(v.dtype), k.to(v.dtype), v, positions))
+
+    def queries_and_keys(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Before RoPE."""
+        return self.q_proj(x), self.k_proj(x)
+
+    def fused_heads(self, positions: Positions, fp8: bool, dtype: torch.dtype) -> RotatedHeads:
+        return RotatedHeads([Affine(x.weight, x.bias) for x in self.gemms()[0]], positions.rotary, fp8, dtype)
 
     def gemms(self) -> list[list[Linear]]:
         return [[self.q_proj, self.k_proj, self.v_proj], [self.o_proj]]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Positions) -> Tensor:
-        """Each is [sequences × length, heads × head_size], as the result is."""
-        length, mask = len(positions.rotary.cos), positions.mask
-        heads = [
-            x.view(-1, length, x.shape[1] // self.head_size, self.head_size).transpose(1, 2)
-            for x in (q, k, v)
-        ]
-        mixed = F.scaled_dot_product_attention(
-            heads[0], heads[1], heads[2], mask, is_causal=mask is None, enable_gqa=q.shape != k.shape
-        )
-        return mixed.transpose(1, 2).reshape(q.shape)
+        """Each is [tokens, heads × head_size], as the result is."""
+        q, k, v = (x.unflatten(1, (-1, self.head_size)) for x in (q, k, v))
+        return positions.documents.attend(q, k, v, self.window).flatten(1)
+
+
+class NormedAttention(Attention):
+    """With QK norm: each head of the queries and of the keys is normalized before RoPE."""
+
+    def __init__(self, config: Architecture, linear: type[Linear]) -> None:
+        super().__init__(config, linear)
+        self.q_norm, self.k_norm = RMSNorm(config, self.head_size), RMSNorm(config, self.head_size)
+
+    def queries_and_keys(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = self.q_norm.weight.dtype
+        q, k = (each.unflatten(1, (-1, self.head_size)).to(dtype) for each in super().queries_and_keys(x))
+        return self.q_norm(q).flatten(1), self.k_norm(k).flatten(1)
+
+    def fused_heads(self, positions: Positions, fp8: bool, dtype: torch.dtype) -> RotatedHeads:
+        layers = [Affine(x.weight, x.bias) for x in self.gemms()[0]]
+        norms = [(norm.weight, norm.eps) for norm in (self.q_norm, self.k_norm)]
+        return NormedHeads(layers, norms, positions.rotary, fp8, dtype)
 
 
 class SwiGLU(nn.Module):
     def __init__(self, config: Architecture, linear: type[Linear]) -> None:
         super().__init__()
-        self.gate_proj = linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.gate_proj = linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -105,18 +109,23 @@ class Family:
     Attributes:
         architecture: Its class in transformers.
         fixed: Settings that transformers has for it and we lack, each with the value at which the two agree.
+        options: Those of the config's `OPTIONS` that it has.
     """
 
     architecture: str
     fixed: Mapping[str, Any]
     attention: Callable[[Architecture, type[Linear]], Attention] = Attention
     mlp: Callable[[Architecture, type[Linear]], nn.Module] = SwiGLU
+    options: tuple[str, ...] = ()
 
 
 class Block(nn.Module):
-    def __init__(self, config: Architecture, family: Family, linear: type[Linear]) -> None:
+    def __init__(
+        self, config: Architecture, family: Family, linear: type[Linear], window: int | None
+    ) -> None:
         super().__init__()
         self.self_attn = family.attention(config, linear)
+        self.self_attn.window = window
         self.mlp = family.mlp(config, linear)
         self.input_layernorm = RMSNorm(config)
         self.post_attention_layernorm = RMSNorm(config)
@@ -138,9 +147,9 @@ class Block(nn.Module):
             hidden = hidden + attention(first_norm(hidden), positions)
             return hidden, self.mlp(second_norm(hidden))
 
-        q, k, v, out, gate, up, down = (Affine(x.weight, x.bias) for gemm in self.gemms() for x in gemm)
+        out, gate, up, down = (Affine(x.weight, x.bias) for gemm in self.gemms()[1:] for x in gemm)
         fp8, dtype = attention.o_proj.fp8 and fp8_or_warn(hidden.device), compute_dtype(hidden)
-        heads = RotatedHeads([q, k, v], positions.rotary, fp8, dtype)
+        heads = attention.fused_heads(positions, fp8, dtype)
         hidden, queries, keys, values = add_norm_and(
             heads, hidden, pending, first_norm.weight, first_norm.eps
         )
@@ -161,13 +170,16 @@ class Block(nn.Module):
         return obstacle_to_skipping(parts)
 
 
+_FUSABLE = (Linear, FP8Linear, Embedding, RMSNorm, Attention, NormedAttention, SwiGLU)
+
+
 def obstacle_to_skipping(modules: list[nn.Module]) -> str | None:
     """The fused ops read parameters and call no module, so they must not pass over one that does more."""
     if torch_module._has_any_global_hook():
         return "every module has a hook"
     for module in modules:
         kind = type(module)
-        if kind not in (Linear, FP8Linear, RMSNorm, Attention, SwiGLU) or "forward" in vars(module):
+        if kind not in _FUSABLE or "forward" in vars(module):
             return f"{kind.__name__} has no fused op"
         if (
             module._forward_hooks

@@ -1,10 +1,18 @@
 """A model's family and sizes, under transformers' names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-ROPE_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# The keys that each `rope_type` needs.
+ROPE_SCALINGS = {
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "linear": ("factor",),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+# The fields that only some families have, each with the value that it has in the others.
+OPTIONS = {"attention_bias": False, "mlp_bias": False, "sliding_window": None, "layer_types": None}
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -14,7 +22,9 @@ class Architecture:
         model_type: A file of `models/families`.
         num_key_value_heads: By default, one for each attention head.
         head_dim: By default, the width divided among the heads.
-        rope_scaling: Llama 3's, with the keys of `ROPE_SCALING_KEYS`.
+        rope_scaling: transformers' dictionary for one of `ROPE_SCALINGS`. With no `rope_type`, Llama 3's.
+        sliding_window: How many tokens a token sees, itself among them.
+        layer_types: `FULL` or `SLIDING` for each layer. By default, every layer has the window.
     """
 
     vocab_size: int
@@ -31,6 +41,10 @@ class Architecture:
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
     model_type: str = "llama"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: int | None = None
+    layer_types: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -48,9 +62,19 @@ class Architecture:
         if self.head_size % 2:
             raise ValueError(f"head_dim, or hidden_size / num_attention_heads, is odd ({self.head_size})")
         if self.rope_scaling is not None:
-            missing = [key for key in ROPE_SCALING_KEYS if key not in self.rope_scaling]
-            if missing:
-                raise ValueError(f"rope_scaling lacks {missing[0]}: only Llama 3's scaling is supported")
+            object.__setattr__(self, "rope_scaling", _checked_scaling(self.rope_scaling))
+        if self.layer_types is not None:
+            object.__setattr__(self, "layer_types", tuple(self.layer_types))
+            if len(self.layer_types) != self.num_hidden_layers or set(self.layer_types) - {FULL, SLIDING}:
+                raise ValueError(f"layer_types needs {FULL} or {SLIDING} for each of the layers")
+            if SLIDING in self.layer_types and self.sliding_window is None:
+                raise ValueError(f"layer_types has {SLIDING}, but there is no sliding_window")
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Each layer's sliding window."""
+        kinds = self.layer_types or [SLIDING] * self.num_hidden_layers
+        return [self.sliding_window if kind == SLIDING else None for kind in kinds]
 
     @property
     def key_value_heads(self) -> int:
@@ -59,3 +83,14 @@ class Architecture:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+def _checked_scaling(given: Mapping[str, Any]) -> dict[str, Any]:
+    scaling = dict(given)
+    kind = scaling.setdefault("rope_type", scaling.pop("type", "llama3"))  # `type` is its older name.
+    if str(kind) not in ROPE_SCALINGS:
+        raise ValueError(f"rope_scaling of type {kind!r} is not supported, only {', '.join(ROPE_SCALINGS)}")
+    for key in ROPE_SCALINGS[kind]:
+        if type(scaling.get(key)) not in (int, float) or scaling[key] <= 0:
+            raise ValueError(f"rope_scaling of type {kind!r} needs a {key} above 0")
+    return scaling

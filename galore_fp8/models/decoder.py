@@ -10,18 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from galore_fp8.models.block import Block, Positions, RMSNorm, obstacle_to_skipping
-from galore_fp8.models.config import Architecture
+from galore_fp8.models.block import Block, Embedding, RMSNorm, obstacle_to_skipping
+from galore_fp8.models.config import OPTIONS, Architecture
 from galore_fp8.models.families import family_of
+from galore_fp8.models.positions import Positions
 from galore_fp8.nn.linear import FP8Linear, Linear, fp8_mode
-from galore_fp8.ops.head import head_loss
+from galore_fp8.ops.head import embed, head_loss
 from galore_fp8.ops.operands import compute_dtype
 from galore_fp8.ops.weight import Role, Weight
-
-
-class Embedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, Weight.of(self.weight).value())
 
 
 class Backbone(nn.Module):
@@ -30,8 +26,11 @@ class Backbone(nn.Module):
     def __init__(self, config: Architecture, linear: type[Linear]) -> None:
         super().__init__()
         family = family_of(config.model_type)
+        for name, absent in OPTIONS.items():
+            if name not in family.options and getattr(config, name) != absent:
+                raise ValueError(f"model_type {config.model_type} has no {name}")
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config, family, linear) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(Block(config, family, linear, window) for window in config.windows)
         self.norm = RMSNorm(config)
 
 
@@ -83,10 +82,23 @@ class Decoder(nn.Module):
         config, head = self.config, Weight.of(self.lm_head.weight)
         matrices = sum(w.shape.numel() for w in self.weights() if w.role is Role.MATRIX or w is head)
         queries = config.num_attention_heads * config.head_size
-        return 6 * matrices + 12 * config.num_hidden_layers * queries * seq_len
+        seen = sum(min(window or seq_len, seq_len) for window in config.windows)
+        return 6 * matrices + 12 * queries * seen
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-        """The summed cross-entropy of a `Batch`, or without its targets the logits [B, T, vocabulary]."""
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        offsets: Tensor | None = None,
+        *,
+        divisor: Tensor | None = None,
+    ) -> Tensor:
+        """The summed cross-entropy of a `Batch`, or without its targets the logits [B, T, vocabulary].
+
+        Args:
+            divisor: Says that `(result / divisor).backward()` comes next. The head's gradient, which is
+                formed in this pass, can then go straight to its `.grad`.
+        """
         if tokens.dim() != 2:
             raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
         if targets is not None and targets.shape != tokens.shape:
@@ -98,7 +110,7 @@ class Decoder(nn.Module):
         is_bare = not obstacle_to_skipping([norm, head]) and head.bias is None and not head.fp8
         if targets is not None and fused and is_bare:
             weight = Weight.of(head.weight).value()
-            return head_loss(hidden, pending, norm.weight, norm.eps, weight, targets.flatten())
+            return head_loss(hidden, pending, norm.weight, norm.eps, weight, targets.flatten(), divisor)
         logits = head(norm(hidden + pending))
         if targets is None:
             return logits.unflatten(0, tokens.shape)
@@ -106,7 +118,9 @@ class Decoder(nn.Module):
         return F.cross_entropy(logits, targets.flatten(), reduction="sum")
 
     def _run_layers(self, tokens: Tensor, offsets: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
-        hidden, pending = self.model.embed_tokens(tokens.flatten()), None
+        embedding, ids, pending = self.model.embed_tokens, tokens.flatten(), None
+        is_bare = fused and not obstacle_to_skipping([embedding])
+        hidden = embed(ids, Weight.of(embedding.weight).value()) if is_bare else embedding(ids)
         positions = Positions.of(tokens, offsets, self.config, compute_dtype(hidden))
         layers, hooked = range(len(self.model.layers)), set()
 

@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from galore_fp8.models.config import ROPE_SCALING_KEYS, Architecture
-from galore_fp8.models.families import FAMILIES
+from galore_fp8.models.config import FULL, OPTIONS, SLIDING, Architecture
+from galore_fp8.models.families import FAMILIES, family_of
 from galore_fp8.ops.weight import Weight
 
 CONFIG_FILE = "config.json"
@@ -27,6 +27,7 @@ INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 SHARD_BYTES = 5 * 10**9
 
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _TOKENIZER_FILES = (
     TOKENIZER_CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt",
     "special_tokens_map.json", "added_tokens.json",
@@ -84,7 +85,7 @@ class Pretrained:
 
 def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
     """A checkpoint, by its folder or its name on the Hub."""
-    folder = _fetch(os.fspath(name), ["*.json", "*.jinja", "*.model", "merges.txt"])
+    folder = _fetch(os.fspath(name), _SMALL_FILES)
     if (folder / "run.json").exists() and not (folder / CONFIG_FILE).exists():
         raise ValueError(f"{name} is a run's folder; make a model of it with `galore-fp8 export` first")
     return Pretrained(os.fspath(name), folder, read_model_config(folder))
@@ -98,38 +99,44 @@ def read_model_config(folder: Path) -> Architecture:
     with _failing_as(f"cannot load {folder / CONFIG_FILE}"):
         if stored.get("model_type") not in FAMILIES:
             found = (stored.get("architectures") or [stored.get("model_type")])[0]
-            known = ", ".join(family.architecture for family in FAMILIES.values())
-            raise ValueError(f"the architecture {found} is not supported, only {known}")
+            raise ValueError(
+                f"the architecture {found} is not supported, only {', '.join(FAMILIES)}; "
+                "train it in transformers' Trainer with the library (docs/library.md)"
+            )
         return _from_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
 def write_model_config(config: Architecture, folder: Path, **extra: Any) -> None:
     from transformers import AutoConfig
 
-    values = _to_transformers(config) | extra
+    values = to_transformers(config) | extra
     with _failing_as("transformers does not take this model"):
         AutoConfig.for_model(**copy.deepcopy(values))
     _write_json(folder / CONFIG_FILE, values)
 
 
 def _from_transformers(values: dict[str, Any]) -> Architecture:
-    for key, required in {**FAMILIES[values["model_type"]].fixed, "quantization_config": None}.items():
+    family, rope = family_of(values["model_type"]), dict(values["rope_parameters"])
+    values = values | {"partial_rotary_factor": rope.pop("partial_rotary_factor", 1)}
+    for key, required in {**family.fixed, "quantization_config": None, "partial_rotary_factor": 1}.items():
         if values.get(key, required) != required:
             raise ValueError(f"{key}={values[key]!r} is not supported")
-    rope = values["rope_parameters"]
-    if rope["rope_type"] not in ("default", "llama3"):
-        raise ValueError(f"RoPE scaling of type {rope['rope_type']!r} is not supported, only llama3")
     fields: Any = {field.name: values.get(field.name) for field in dataclasses.fields(Architecture)}
-    scaling = None if rope["rope_type"] == "default" else {key: rope[key] for key in ROPE_SCALING_KEYS}
-    return Architecture(**fields | {"rope_theta": float(rope["rope_theta"]), "rope_scaling": scaling})
+    fields |= {name: absent for name, absent in OPTIONS.items() if name not in family.options}
+    if SLIDING not in (fields["layer_types"] or [SLIDING]):
+        fields |= {"sliding_window": None, "layer_types": None}
+    fields["rope_theta"] = float(rope.pop("rope_theta"))
+    return Architecture(**fields | {"rope_scaling": None if rope["rope_type"] == "default" else rope})
 
 
-def _to_transformers(config: Architecture) -> dict[str, Any]:
+def to_transformers(config: Architecture) -> dict[str, Any]:
     """RoPE keeps its older spelling: transformers 4 passes over the `rope_parameters` that 5 would write."""
-    fields = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
-    if config.rope_scaling:
-        fields["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
-    family = FAMILIES[config.model_type]
+    family, values = FAMILIES[config.model_type], json.loads(json.dumps(dataclasses.asdict(config)))
+    fields = {name: value for name, value in values.items() if value is not None and name not in OPTIONS}
+    fields |= {name: values[name] for name in family.options}  # Mistral takes a missing window for 4,096.
+    if "layer_types" in family.options and config.sliding_window is not None:
+        fields |= {"use_sliding_window": True, "max_window_layers": config.windows.count(None)}
+        fields["layer_types"] = [SLIDING if window else FULL for window in config.windows]
     return {"architectures": [family.architecture], **family.fixed, **fields}
 
 
@@ -161,6 +168,29 @@ def open_tokenizer(folder: Path) -> Any:
         _read_json(file)
     with _failing_as(f"cannot load {folder / 'tokenizer.json'}"):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def open_in_transformers(name: str, device: torch.device) -> tuple[Any, Any]:
+    """transformers' own model, of any architecture, and its tokenizer."""
+    from transformers import AutoModelForCausalLM
+
+    folder = _fetch(name, [*_SMALL_FILES, "model*.safetensors"])
+    _read_json(folder / CONFIG_FILE)
+    if not any((folder / file).exists() for file in _TOKENIZER_FILES):
+        raise ValueError(f"{name} holds no tokenizer")
+    tokenizer, dtype = open_tokenizer(folder), torch.float32 if device.type == "cpu" else "auto"
+    with _failing_as(f"cannot load {name}"):
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
+        return model.to(device), tokenizer
+
+
+def stop_tokens(tokenizer: Any) -> list[int]:
+    """Its end of text, and those of the `generation_config.json` in the folder that it came from."""
+    file = Path(tokenizer.name_or_path, GENERATION_FILE)
+    listed = _read_json(file).get("eos_token_id") if file.exists() else None
+    return sorted({tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None})
 
 
 def copy_original_files(tokenizer: Any, folder: Path) -> None:

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
 from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup
@@ -55,6 +56,40 @@ class RotatedHeads:
 
     def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
         grad_joined = rope_backward(grads, self.rotary, self.first.gradient_forms())
+        gradients |= self.first.weight_gradients(grad_joined, Kept(*saved))
+        return self.first.input_gradient(grad_joined)
+
+
+class NormedHeads(RotatedHeads):
+    """With a norm of each head of q and of k before RoPE. `norms` has the weight and eps of the two."""
+
+    def __init__(
+        self,
+        layers: Sequence[Affine],
+        norms: Sequence[tuple[Tensor, float]],
+        rotary: Rotary,
+        fp8: bool,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(layers, rotary, fp8, dtype)
+        self.norms = norms
+        self.params = self.params + [weight for weight, _ in norms]
+
+    def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
+        joined, columns_of = self.first.output(x), self.first.columns_of
+        q, k = (norm_and_rotate(columns_of(joined, i), *self.norms[i], self.rotary) for i in range(2))
+        return (q, k, columns_of(joined, 2)), [*self.first.keep(x), joined]
+
+    def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
+        joined, columns_of = saved.pop(), self.first.columns_of
+        is_padded = sum(grad.shape[1] for grad in grads) < joined.shape[1]
+        plain = torch.zeros_like(joined) if is_padded else torch.empty_like(joined)
+        for i, (weight, eps) in enumerate(self.norms):
+            gradients[id(weight)] = norm_and_rotate_backward(
+                grads[i], columns_of(joined, i), weight, eps, self.rotary, columns_of(plain, i)
+            )
+        columns_of(plain, 2).copy_(grads[2])
+        grad_joined = self.first.prepare(plain, self.first.gradient_forms())
         gradients |= self.first.weight_gradients(grad_joined, Kept(*saved))
         return self.first.input_gradient(grad_joined)
 

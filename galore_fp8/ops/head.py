@@ -1,11 +1,14 @@
-"""The last norm, the output head and the cross-entropy, a chunk of tokens at a time.
+"""The two ends of a model, whose weights have a row for each token of the vocabulary.
 
-The gradients are formed in the forward pass, while a chunk's logits exist, so all the logits never do.
+The last norm, the head and the cross-entropy take a chunk of tokens at a time. The gradients are formed in
+the forward pass, while a chunk's logits exist, so all the logits never do. Both ends add their weight's
+gradient to a `.grad` that exists, where autograd would first form a second matrix of that size.
 """
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -20,19 +23,64 @@ from galore_fp8.ops.operands import add_product, compute_dtype, product
 CHUNKS = 4
 FEWEST_ROWS = 512
 MOST_LOGITS = 2**28
+# The rows of the head's gradient that one GEMM forms. For fp32 weights they pass through a BF16 buffer.
+GRADIENT_ROWS = 2**15
+
+
+def embed(tokens: Tensor, weight: Tensor) -> Tensor:
+    """The rows `tokens` [n] of `weight`."""
+    is_sparse = len(tokens) < len(weight) and weight.is_leaf
+    return _Embed.apply(tokens, weight) if is_sparse else F.embedding(tokens, weight)
 
 
 def head_loss(
-    hidden: Tensor, pending: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, targets: Tensor
+    hidden: Tensor,
+    pending: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    weight: Tensor,
+    targets: Tensor,
+    divisor: Tensor | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of `rms_norm(hidden + pending) @ weight.T` against `targets` [tokens]."""
+    """The summed cross-entropy of `rms_norm(hidden + pending) @ weight.T` against `targets` [tokens].
+
+    With a `divisor`, the caller must go on to run backward from `result / divisor`.
+    """
     with on_device(hidden.device):
         dtype, trains = compute_dtype(hidden), torch.is_grad_enabled()
-        return _HeadLoss.apply(hidden, pending, norm_weight, weight, targets, eps, dtype, trains)
+        return _HeadLoss.apply(hidden, pending, norm_weight, weight, targets, divisor, eps, dtype, trains)
 
 
 def chunk_rows(tokens: int, vocabulary: int) -> int:
     return max(FEWEST_ROWS, round_up(min(ceil_div(tokens, CHUNKS), MOST_LOGITS // vocabulary), 128))
+
+
+def _open_gradient(weight: Tensor) -> Tensor | None:
+    """The `.grad` to add to, unless there is none or a hook waits to see what is added."""
+    is_watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return weight.grad if weight.is_leaf and not is_watched else None
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(tokens)
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
+        (tokens,), total = ctx.saved_tensors, _open_gradient(ctx.weight)
+        sum_by_row = torch.ops.aten.embedding_dense_backward
+        if total is None:
+            return None, sum_by_row(grad, tokens, len(ctx.weight), -1, False)
+        # A token's sum goes to its first place in the order. Its other places hold zeros, so the order in
+        # which a GPU's atomics add them changes no bit.
+        ordered = tokens.sort().values
+        first_places = torch.searchsorted(ordered, tokens.contiguous())
+        total.index_add_(0, ordered, sum_by_row(grad, first_places, len(tokens), -1, False))
+        return None, None
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -44,6 +92,7 @@ class _HeadLoss(torch.autograd.Function):
         norm_weight: Tensor,
         weight: Tensor,
         targets: Tensor,
+        divisor: Tensor | None,
         eps: float,
         dtype: torch.dtype,
         trains: bool,
@@ -51,7 +100,11 @@ class _HeadLoss(torch.autograd.Function):
         hidden, inverse_rms, forms = add_rms_norm(hidden, pending, norm_weight, eps, Form.PLAIN, dtype)
         normed, head = forms.plain, weight.to(dtype)
         assert normed is not None
-        grad_weight = torch.zeros_like(weight) if trains and ctx.needs_input_grad[3] else None
+        total = grad_weight = None
+        if trains and ctx.needs_input_grad[3]:
+            total = None if divisor is None else _open_gradient(weight)
+            if total is None:
+                total = grad_weight = torch.zeros_like(weight)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         rows = chunk_rows(len(hidden), len(weight))
         for chunk, chunk_targets, chunk_losses in zip(
@@ -59,10 +112,16 @@ class _HeadLoss(torch.autograd.Function):
         ):
             logits = product(chunk, head, dtype)
             cross_entropy_in_place(logits, chunk_targets, chunk_losses, trains)
-            if grad_weight is not None:
-                add_product(grad_weight, logits.T, chunk.T)
+            if total is not None:
+                inputs = chunk if total is grad_weight else chunk.float().div(divisor).to(dtype)  # type: ignore[arg-type]
+                for part, outputs in zip(
+                    total.split(GRADIENT_ROWS), logits.T.split(GRADIENT_ROWS), strict=True
+                ):
+                    add_product(part, outputs, inputs.T)
+                del outputs
             if trains:
                 product(logits, head.T, dtype, out=chunk)  # the chunk's gradient takes its place
+            del logits  # before the next chunk's are made
         ctx.save_for_backward(normed, grad_weight, hidden, inverse_rms, norm_weight)
         return losses.sum()
 
@@ -74,4 +133,4 @@ class _HeadLoss(torch.autograd.Function):
             grad_normed * grad_loss, None, hidden, inverse_rms, norm_weight, Form.NONE
         )
         grad_weight = None if grad_weight is None else grad_weight.mul_(grad_loss)
-        return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None
+        return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None, None

@@ -18,6 +18,7 @@ from galore_fp8.kernels.dispatch import on_device, supports_fp8
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.models import Architecture
+from galore_fp8.models.families import has_qk_norm
 from galore_fp8.smoke import gemms, layers, optimizer
 from galore_fp8.smoke.probe import GPU_TOKENS, Inputs, Probe
 
@@ -69,6 +70,7 @@ _OTHER_CHECKS = [
     Check("rms norm", "elementwise", layers.norm, True),
     Check("swiglu", "elementwise", layers.gated_activation, True, preflight_tokens=512),
     Check("rope", "elementwise", layers.rope, True, preflight_tokens=512),
+    Check("qk norm", "elementwise", layers.qk_norm, preflight_tokens=512),
     Check("cross-entropy", "elementwise", layers.cross_entropy, True),
     Check("adam", "optimizer", optimizer.adam, True),
     Check("adamw, 8-bit moments", "optimizer", optimizer.adamw_in_8_bits),
@@ -113,7 +115,7 @@ def preflight(model_config: Architecture, precision: str, device: torch.device) 
     """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
     fp8 = precision == "fp8" and supports_fp8(device)
     for check in checks(fp8):
-        if not check.essential:
+        if not (check.essential or (check.probe is layers.qk_norm and has_qk_norm(model_config))):
             continue
         if fault := run_check(check, model_config, fp8, device, check.preflight_tokens).fault:
             raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")

@@ -11,6 +11,7 @@ from galore_fp8.kernels.fp8.quantized import BLOCK, dequantize
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
+from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place, rotate
 from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from galore_fp8.smoke.probe import BF16_ERROR, Inputs, Probe, each_form
@@ -81,6 +82,23 @@ def rope(s: Inputs) -> Probe:
     if s.fp8:  # On Hopper, one form alone comes from another kernel.
         results += each_form(rope_backward(grads, rotary, Form.ROWS), padded)
     return Probe(qkv.shape, call, results, s.forms_error)
+
+
+def qk_norm(s: Inputs) -> Probe:
+    size, eps = s.model.head_size, s.model.rms_norm_eps
+    angles = s.normal(s.tokens // 2, size // 2, dtype=torch.float32)
+    rotary, weight = Rotary(angles.cos(), angles.sin()), s.normal(size)
+    x, grad, grad_x = (s.normal(s.tokens, s.model.num_attention_heads * size) for _ in range(3))
+
+    def call() -> tuple[Tensor, Tensor]:
+        y = norm_and_rotate(x, weight, eps, rotary)
+        return y, norm_and_rotate_backward(grad, x, weight, eps, rotary, grad_x)
+
+    y, grad_weight = call()
+    leaves = _leaf(x), _leaf(weight)
+    exact = rotate(F.rms_norm(leaves[0].view(-1, size), (size,), leaves[1], eps).view_as(x), rotary)
+    exact_x, exact_weight = torch.autograd.grad(exact, leaves, grad.float())
+    return Probe(x.shape, call, [(y, exact), (grad_x, exact_x), (grad_weight, exact_weight)], BF16_ERROR)
 
 
 def cross_entropy(s: Inputs) -> Probe:

@@ -11,7 +11,8 @@ from galore_fp8.data.tokens import choose_tokenizer
 from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.models import Architecture
 from galore_fp8.models.block import Block
-from galore_fp8.ops.head import chunk_rows
+from galore_fp8.models.families import has_qk_norm
+from galore_fp8.ops.head import GRADIENT_ROWS, chunk_rows
 from galore_fp8.ops.weight import Role, Weight
 from galore_fp8.optim.galore import MatrixBucket
 from galore_fp8.optim.projection import Projection
@@ -159,7 +160,7 @@ def _evaluation(sizes: Sizes) -> int:
     stream = (3 * sizes.weight + 2 * sizes.compute) * model.hidden_size
     stream += sizes.compute * (sizes.queries + 2 * sizes.keys)
     layer = tokens * (stream + (2 * sizes.compute + _operand(sizes)) * model.intermediate_size)
-    head = _head_workspace(sizes, tokens) - sizes.weight * model.vocab_size * model.hidden_size
+    head = _head_workspace(sizes, tokens, trains=False)
     kept = model.num_hidden_layers * sum(copies) if sizes.reuses_weights else max(copies)
     return round(kept + max(layer, head))
 
@@ -175,7 +176,9 @@ def _saved_per_token(sizes: Sizes) -> float:
     total: float = 2 * sizes.weight * model.hidden_size + 4 * model.num_attention_heads
     total += sizes.compute * 2 * (sizes.queries + sizes.keys)
     total += (2 * operand if fused else 3 * sizes.compute) * model.intermediate_size
-    if sizes.config.data.mask_documents:
+    if has_qk_norm(model):
+        total += sizes.compute * (sizes.queries + sizes.keys)
+    if sizes.compute == 4 and (sizes.config.data.mask_documents or any(model.windows)):  # the dense mask
         total += sizes.compute * sizes.config.train.seq_len
     for gemm in sizes.gemms if fused else [[each] for each in chain(*sizes.gemms)]:
         projecting = [each for each in gemm if sizes.config.optim.projected and each.on_right]
@@ -194,15 +197,16 @@ def _backward_per_token(sizes: Sizes) -> float:
     return stream + (sizes.compute + 2 * forms + _operand(sizes)) * model.intermediate_size
 
 
-def _head_workspace(sizes: Sizes, tokens: int) -> int:
+def _head_workspace(sizes: Sizes, tokens: int, trains: bool = True) -> int:
     vocabulary, width = sizes.model.vocab_size, sizes.model.hidden_size
     cast = 0 if sizes.weight == sizes.compute else sizes.compute * vocabulary * width
     stream = 2 * (sizes.weight + sizes.compute) * tokens * width
-    gradient = sizes.weight * vocabulary * width
     if not sizes.config.model.fused:
         return stream + cast + 3 * 4 * tokens * vocabulary
     chunk = sizes.compute * min(tokens, chunk_rows(tokens, vocabulary)) * vocabulary
-    return stream + gradient + max(cast + chunk + max(chunk, cast), gradient)
+    # A shard's gradient is formed whole before it is scattered. Others pass only through a cast's buffer.
+    gradient = sizes.sharded * sizes.weight * vocabulary * width + cast * min(GRADIENT_ROWS / vocabulary, 1)
+    return stream + cast + chunk + trains * round(gradient)
 
 
 def _copies(sizes: Sizes, gemm: Sequence[Projection]) -> float:

@@ -43,6 +43,7 @@ def export_run(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
     with torch.device("meta"):
         weights = Decoder(config).weights()
     settings: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
+    shapes = {weight.name: weight.shape for weight in weights}
     quantized: set[str] = set()
     if fp8:
         quantized, settings["quantization_config"] = _plan_fp8(weights)
@@ -51,9 +52,11 @@ def export_run(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
         weight = checkpoint.weights[name]
         if not weight.isfinite().all():
             raise ValueError(f"{checkpoint.path} has diverged: its {name} is not finite")
+        if weight.dim() == 1:  # The biases of an MLP that was widened.
+            weight = F.pad(weight, (0, shapes[name][0] - len(weight)))
         return _fp8_tensors(name, weight) if name in quantized else {name: weight.to(dtype)}
 
-    sizes = {w.name: w.shape.numel() * (1 if w.name in quantized else dtype.itemsize) for w in weights}
+    sizes = {name: shapes[name].numel() * (1 if name in quantized else dtype.itemsize) for name in shapes}
     out_dir.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out_dir.name}.", dir=out_dir.parent) as scratch:
         partial = Path(scratch, "model")

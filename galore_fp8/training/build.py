@@ -14,6 +14,7 @@ from galore_fp8.data.batch import Batch
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.kernels.language import round_up
 from galore_fp8.models import Architecture, Decoder
+from galore_fp8.ops.attention import attention_path
 from galore_fp8.ops.weight import Role
 from galore_fp8.optim.optimizer import GaLoreAdamW
 from galore_fp8.optim.schedules import lr_factor
@@ -56,12 +57,15 @@ class Run:
         return Batch.of(sequences, self.corpus.eos_token_id if self.config.data.mask_documents else None)
 
 
-def summed_loss(model: Decoder, batch: Batch, precision: str) -> Tensor:
-    """Over the batch's counted tokens."""
-    # Autocast's cache of cast weights would outlive a CUDA graph's capture.
-    mixed = precision != "fp32"
-    with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
-        return model(*batch)
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    # Its cache of cast weights would outlive a CUDA graph's capture.
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision != "fp32", cache_enabled=False)
+
+
+def summed_loss(model: Decoder, batch: Batch, precision: str, divisor: Tensor | None = None) -> Tensor:
+    """Over the batch's counted tokens. For `divisor`, see `Decoder.forward`."""
+    with autocast(batch.inputs.device, precision):
+        return model(*batch, divisor=divisor)
 
 
 def start_world(config: Config) -> World:
@@ -180,8 +184,9 @@ def describe(run: Run) -> None:
         paths |= {"gemm": "torch", "quantize": "unused"}
     if not config.model.fused:
         paths["elementwise"] = "torch"
-    # With a mask, SDPA cannot skip the blocks above the diagonal.
-    paths["attention"] = "sdpa with a mask (slower)" if config.data.mask_documents else "sdpa"
+    sizes, dtype = run.model_config, _DTYPES["fp32" if run.precision == "fp32" else "bf16"]
+    slides = any(window and window < config.train.seq_len for window in sizes.windows)
+    paths["attention"] = attention_path(device, dtype, sizes.head_size, config.data.mask_documents or slides)
     taken = ", ".join(f"{family}={path}" for family, path in paths.items())
     logger.info("paths on %d × %s: %s", run.world.size, device_name(device), taken)
 

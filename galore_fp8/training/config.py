@@ -50,6 +50,10 @@ class ModelConfig:
     max_position_embeddings: Size = 2048
     tie_word_embeddings: bool = False
     initializer_range: Positive = 0.02
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: Length | None = None
+    layer_types: Names | None = None
     dtype: Literal["fp32", "bf16"] = "fp32"
     fused: bool = True
     activation_checkpointing: bool = False
@@ -136,6 +140,7 @@ class TrainConfig:
     log_every: Size = 10
     eval_every: Count = 100
     eval_sequences: Count = 128
+    sample_prompts: tuple[str, ...] | None = None
     cuda_graph: bool | Auto = "auto"
     reuse_weights: bool = True
     memory_limit_gib: Positive | None = None

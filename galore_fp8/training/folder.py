@@ -43,6 +43,11 @@ FORMER_VALUES: dict[str, Any] = {
     "data.special_tokens": "text",
     "model.model_type": "llama",
     "optim.width_exponent": 0.0,
+    "model.attention_bias": False,
+    "model.mlp_bias": False,
+    "model.sliding_window": None,
+    "model.layer_types": None,
+    "train.sample_prompts": None,
 }
 _LEASE_SECONDS = 30.0
 

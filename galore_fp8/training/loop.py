@@ -17,9 +17,10 @@ from galore_fp8.training.config import Config, choose_defaults
 from galore_fp8.training.corpus import load_on_all
 from galore_fp8.training.device import configure_torch, explain_out_of_memory
 from galore_fp8.training.evaluation import validation_loss
-from galore_fp8.training.folder import CHECKPOINTS, RESULT, Divergence, Row, RunRecord, claim
+from galore_fp8.training.folder import CHECKPOINTS, RESULT, TOKENIZER, Divergence, Row, RunRecord, claim
 from galore_fp8.training.guards import first_non_finite, huge_weights, require_room
 from galore_fp8.training.monitor import Monitor
+from galore_fp8.training.samples import Sampler
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.step import Stepper
 
@@ -77,6 +78,7 @@ class _Training:
         run, folder, self.guard = self.run, self.folder, self.stepper.guard
         self.stateful: dict[str, Any] = {"loader": run.loader, "guard": self.guard, "monitor": self.monitor}
         self.held_out = run.corpus.validation(run.config.train.eval_sequences)
+        self.sampler = Sampler(run, folder / TOKENIZER) if run.config.train.sample_prompts else None
         self.guard.start_loss = self.record.start_loss
         self.checkpoints.spared = run.world.from_main(lambda: resume.completed_step(folder))
         # A complete run's files stay as they are until its extension has a good checkpoint.
@@ -91,6 +93,7 @@ class _Training:
                 part.load_state_dict(extra[name])
         elif self.run.config.model.pretrained is not None and (val_loss := self._validate()) is not None:
             self.guard.start_loss = val_loss
+            self._sample(0)
             self.monitor.log_start(val_loss)
         with StopSignals(self.run.world) as stop:
             try:
@@ -121,7 +124,10 @@ class _Training:
                 raise
             last, signal = step == train.steps, stop.requested()
 
-            val_loss = self._validate() if last or _every(train.eval_every, step) else None
+            val_loss = None
+            if last or _every(train.eval_every, step):
+                val_loss = self._validate()
+                self._sample(step)
             save_due = saving.enabled and (save_due or _every(saving.every, step))
             if val_loss is not None or last or signal or save_due or guard.last_chance:
                 monitor.catch_up(val_loss)
@@ -153,6 +159,12 @@ class _Training:
         self.stepper.make_room()
         self.stepper.pause_clock()
         return validation_loss(self.run, self.held_out)
+
+    def _sample(self, step: int) -> None:
+        if self.sampler is not None:
+            self.stepper.make_room()
+            self.stepper.pause_clock()
+            self.monitor.add_samples(step, self.sampler())
 
     def _ruin(self, val_loss: float | None) -> str | None:
         """What is wrong with the weights as they are now. A step's own loss is from before its update.

@@ -31,6 +31,7 @@ class Monitor:
         self.tokens, self.elapsed = 0, 0.0
         self._pending: StepResult | None = None
         self._diagnostics: dict[str, float] = {}
+        self._samples: dict[int, list[tuple[str, str]]] = {}
         # Since the last row.
         self._steps, self._seconds, self._bytes_before = 0, 0.0, float(run.parallel.bytes_sent)
         self._next_line = 0.0
@@ -82,10 +83,16 @@ class Monitor:
         self._seconds += values["seconds"]
         self._diagnostics |= {name: values[name] for name in _DIAGNOSTICS if name in values}
         self._bar.update()
-        if val_loss is not None or self.logs(step):
+        if val_loss is not None or self.logs(step) or step in self._samples:
             row = self._row(step, values) | ({} if val_loss is None else {"val_loss": val_loss})
             self._log(row)
             self._show(row)
+
+    def add_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        """Show prompts with their samples. W&B gets them with that step's row."""
+        self._samples[step] = samples
+        for prompt, sample in samples:
+            logger.info("step %d: %r -> %r", step, prompt, sample)
 
     def log_start(self, val_loss: float) -> None:
         """The held-out loss before the first update."""
@@ -115,8 +122,9 @@ class Monitor:
     def _log(self, row: Row) -> None:
         if self._file is not None:
             self._file.log(row)
+            samples = self._samples.pop(row["step"], None)
             if self._wandb is not None:
-                self._wandb.log(row)
+                self._wandb.log(row | {"samples": samples} if samples else row)
         elif self.run.world.is_main:
             self._held.append(row)
 

@@ -195,7 +195,7 @@ class Stepper:
         self._graphs.run(tuple(map(id, due)), batches)
 
     def _micro_batch(self, batch: Batch) -> None:
-        loss = summed_loss(self.run.model, batch, self.run.precision) / self._count
+        loss = summed_loss(self.run.model, batch, self.run.precision, self._count) / self._count
         loss.backward()
         self._loss += loss.detach()
 

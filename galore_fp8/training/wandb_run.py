@@ -73,13 +73,13 @@ class Wandb:
             try:
                 mode = wandb.setup(wandb.Settings(silent=True, console="off", **limits)).settings.mode
                 if mode != "disabled":
-                    self._follow(self._start(wandb, mode))
+                    self._follow(wandb, self._start(wandb, mode))
             finally:
                 wandb.teardown()  # It would otherwise happen at exit, when the other ranks no longer wait.
         except Exception as error:
             logger.warning("W&B failed, and training goes on: %r", error)
 
-    def _follow(self, run: Any) -> None:
+    def _follow(self, wandb: Any, run: Any) -> None:
         run.define_metric("*", step_metric="step")  # `wandb sync` may renumber W&B's own steps.
         missing = self._kept if self._replaces else []
         if self._kept and not run.offline:
@@ -87,6 +87,8 @@ class Wandb:
             missing = [row for row in self._kept if row["step"] >= first]
         for row in itertools.chain(missing, iter(self._rows.get, None)):
             values = {key: value for key, value in row.items() if value is not None and key != "version"}
+            if "samples" in values:
+                values["samples"] = wandb.Table(["prompt", "sample"], list(map(list, values["samples"])))
             run.log(values, step=row["step"], commit=True)
         run.finish(exit_code=int(self._failed))
 

@@ -285,6 +285,8 @@ def test_a_model_built_on_meta_keeps_its_tie_and_its_seeded_values():
         {"num_key_value_heads": 4},
         {"head_dim": 7},
         {"rope_scaling": {}},
+        {"layer_types": ["sliding_attention"]},
+        {"layer_types": ["full_attention"] * 2},
     ],
 )
 def test_a_bad_config_names_its_field(change):

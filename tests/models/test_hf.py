@@ -102,11 +102,12 @@ def test_a_model_can_be_filled_a_layer_at_a_time(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}, "architecture Qwen2ForCausalLM"),
-        ({"attention_bias": True}, "attention_bias=True"),
+        ({"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM.*the library"),
+        ({"attention_bias": True}, "lacks the weight .*q_proj.bias"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config=.*awq"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "type 'linear'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "type 'dynamic'"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
         ({"vocab_size": 100}, r"embed_tokens.weight is \[96, 64\], but its config gives \[100, 64\]"),

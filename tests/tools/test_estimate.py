@@ -19,6 +19,7 @@ CASES = [
     "optim=galore_projected model.dtype=bf16 train.grad_accum=2",
     "optim=galore_projected precision=bf16 model.num_key_value_heads=4 model.tie_word_embeddings=true",
     "optim=galore",
+    "model.model_type=qwen3 model.vocab_size=151936 model.dtype=bf16",
     "optim=galore_quality model.dtype=bf16",
     "optim=galore_full",
     "optim=muon model.dtype=bf16",

@@ -29,6 +29,7 @@ RUNS = {
         "model.intermediate_size=192",
         "model.num_key_value_heads=2",
         "model.tie_word_embeddings=true",
+        "model.mlp_bias=true",
     ],
 }
 
@@ -129,7 +130,11 @@ def test_fp8_tensors_are_those_of_transformers_fp8_layers(run_dir, tmp_path):
     config = AutoConfig.from_pretrained(tmp_path)
     fp8 = FineGrainedFP8Config.from_dict(config.quantization_config)
     model = AutoModelForCausalLM.from_config(config)
-    replace_with_fp8_linear(model, fp8.modules_to_not_convert, fp8, pre_quantized=True)
+    torch.set_default_dtype(config.dtype)  # as `from_pretrained` does, for the biases
+    try:
+        replace_with_fp8_linear(model, fp8.modules_to_not_convert, fp8, pre_quantized=True)
+    finally:
+        torch.set_default_dtype(torch.float32)
     stored = load_file(tmp_path / "model.safetensors")
     assert {name: (tensor.shape, tensor.dtype) for name, tensor in stored.items()} == {
         name: (param.shape, param.dtype) for name, param in model.named_parameters()

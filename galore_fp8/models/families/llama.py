@@ -1,3 +1,3 @@
 from galore_fp8.models.block import Family
 
-FAMILY = Family("LlamaForCausalLM", {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False})
+FAMILY = Family("LlamaForCausalLM", {"hidden_act": "silu"}, options=("attention_bias", "mlp_bias"))

@@ -159,8 +159,8 @@ def test_a_profile_finds_every_family():
 @pytest.mark.parametrize("peer", ["compiled", "torchao_muon"])
 def test_a_peers_whole_run_ends_near_ours_under_the_same_settings(peer, tmp_path, monkeypatch):
     """Uncompiled and without torchao, which leaves the rates, the schedule and the data to compare."""
-    build_llama = peers._llama
-    monkeypatch.setattr(peers, "_llama", lambda name, *others: build_llama("plain", *others))
+    build_model = peers._model
+    monkeypatch.setattr(peers, "_model", lambda name, *others: build_model("plain", *others))
     monkeypatch.setattr(torch.nn.Module, "compile", lambda *args, **options: None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     preset = CONTENDERS[peer].overrides

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from galore_fp8.models.hf import to_transformers
 from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
@@ -85,13 +86,13 @@ class _Trainer:
         self.loader = self.corpus.train_loader(train.sequences(1), job.config.seed)
         self.load(self.loader.batch(0))
 
-        sizes = dataclasses.asdict(model_config(job.config, self.corpus.vocab_size))
-        sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+        sizes = model_config(job.config, self.corpus.vocab_size)
+        if layers:
+            sizes = dataclasses.replace(sizes, num_hidden_layers=layers, layer_types=None)
         self.has_master_weights = job.config.model.dtype == "fp32"
+        dtype = torch.float32 if self.has_master_weights else torch.bfloat16
         torch.manual_seed(job.config.seed)
-        self.model = _llama(
-            self.name, sizes, self.device, torch.float32 if self.has_master_weights else torch.bfloat16
-        )
+        self.model = _model(self.name, to_transformers(sizes), self.device, dtype)
         if job.config.model.activation_checkpointing:
             self.model.gradient_checkpointing_enable()
         self.loss = _own_loss if self.name in ("galore_torch", "liger") else _compile(self.model)
@@ -153,13 +154,13 @@ class _Trainer:
             return self.loss(self.model, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
 
 
-def _llama(name: str, sizes: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+def _model(name: str, sizes: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
     if name == "galore_torch":
         import_galore_torch()
     if name == "liger":
-        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
-    del sizes["model_type"], sizes["rope_scaling"]  # It changes a table of angles, and no time.
-    config = transformers.LlamaConfig(**sizes, use_cache=False)
+        liger = importlib.import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{sizes['model_type']}")()
+    config = transformers.AutoConfig.for_model(**sizes, use_cache=False)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if name.startswith("torchao"):
