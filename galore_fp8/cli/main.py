@@ -21,6 +21,7 @@ COMMANDS = {
     "report": ("sweep:report", "write tables and plots for a folder of runs"),
     "estimate": ("tools:estimate", "print the GPU memory that a config needs"),
     "eval": ("tools:evaluate", "measure the loss of a trained model"),
+    "generate": ("tools:generate", "print what a run or a model makes of a prompt"),
     "export": ("tools:export", "write a run's weights as a transformers model"),
 }
 

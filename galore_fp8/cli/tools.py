@@ -1,4 +1,4 @@
-"""`galore-fp8 smoke`, `estimate`, `eval` and `export`: the commands about one config or one model.
+"""`galore-fp8 smoke`, `estimate`, `eval`, `export` and `generate`: the commands about one config or model.
 
 Each imports its tool only once its arguments are checked, since torch takes seconds to load.
 """
@@ -153,4 +153,23 @@ def export(argv: list[str]) -> int:
 
     step = export_run(arguments.run_dir.expanduser(), arguments.out_dir.expanduser(), fp8=arguments.fp8)
     print(f"wrote the weights of step {step} to {arguments.out_dir}")
+    return 0
+
+
+def generate(argv: list[str]) -> int:
+    about = "Print how a model continues a prompt, or with a chat template how it answers."
+    parser = argparse.ArgumentParser("galore-fp8 generate", description=about)
+    parser.add_argument("model", metavar="MODEL", help="a run's folder, a transformers folder or a Hub name")
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="by default 256")
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="by default 0: greedy")
+    arguments = parser.parse_args(argv)
+    if arguments.max_new_tokens < 1:
+        raise ValueError(f"--max-new-tokens must be 1 or more, not {arguments.max_new_tokens}")
+    if not 0 <= arguments.temperature < math.inf:
+        raise ValueError(f"--temperature must be 0 or more, not {arguments.temperature}")
+
+    from galore_fp8.tools.generate import generate_text
+
+    print(generate_text(arguments.model, arguments.prompt, arguments.max_new_tokens, arguments.temperature))
     return 0
