@@ -86,6 +86,16 @@ def test_fused_gradients_match_fp64(device, exact):
         assert relative_error(value, exact[name]) < 2e-5, name
 
 
+def test_the_kernels_of_qk_norm_take_positions_that_restart(device):
+    config = dataclasses.replace(CONFIG, model_type="qwen3", num_hidden_layers=1)
+    model, twin = build(device, config), build(config=config, fused=False).double()
+    offsets = torch.tensor([0, 4, 11, 22], dtype=torch.int32)
+    model(*batch(device, (2, 12)), offsets.to(device)).backward()
+    twin(*batch(shape=(2, 12)), offsets).backward()
+    for (name, param), exact in zip(model.named_parameters(), twin.parameters(), strict=True):
+        assert relative_error(param.grad, exact.grad) < 2e-5, name
+
+
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_fusing_adds_little_to_the_error_of_low_precision(real_device, exact, weights, fp8):
