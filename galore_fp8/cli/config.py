@@ -80,6 +80,7 @@ def to_config(composed: DictConfig, hydra: Any, subfolder: str = "") -> Config:
         and "data.tokenizer" not in command.keys
     ):
         nested["data"]["tokenizer"] = None  # A preset's ids would mean nothing to trained weights.
+    command.check()
     deleted = [f"{group}/{choice}" for group, choice in nested.get("deleted", {}).items()]
     try:
         if deleted:

@@ -15,6 +15,7 @@ from galore_fp8.training.launch import is_first_to_report
 # Each is a function `(argv) -> exit status` in a module of this package.
 COMMANDS = {
     "train": ("train:main", "train a model, or resume a run"),
+    "data": ("data:main", "print training sequences as the model will see them"),
     "smoke": ("tools:smoke", "check every kernel against its reference on this device"),
     "bench": ("bench:main", "time the kernels and the training step beside other libraries"),
     "sweep": ("sweep:sweep", "run a grid of trials"),

@@ -23,6 +23,8 @@ _SOURCE_KEYS = ("path", "text_column", "columns", "encoding", "sample_by", "name
 # eval's settings: the config keys of training that bear on a model's loss.
 _EVAL_KEYS = (
     *(f"data.{name}" for name in (*_SOURCE_KEYS, "special_tokens", "cache_dir", "mask_documents")),
+    "data.chat_template",
+    "data.train_on",
     "precision",
     "train.seq_len",
     "train.micro_batch_size",
@@ -114,7 +116,8 @@ def evaluate(argv: list[str]) -> int:
     folder, own_data = Path(arguments.model).expanduser(), given.get("data.path") is None
     if (folder / RECORD).exists():
         if not own_data:  # how the run read its own data says nothing of this
-            given = {f"data.{name}": getattr(Config().data, name) for name in _SOURCE_KEYS} | given
+            reset = (*_SOURCE_KEYS, "mix", "chat_template")
+            given = {f"data.{name}": getattr(Config().data, name) for name in reset} | given
         result = evaluate_run(folder, _changed(read_run(folder).config, given), own_data=own_data)
     elif own_data:
         raise ValueError(

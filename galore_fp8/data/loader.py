@@ -7,7 +7,7 @@ on, and each rank a consecutive share of those. Nothing else has a say, so any n
 import abc
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,14 @@ import torch
 STATE_VERSION = 2
 _ROUNDS = 6
 _ORDER_BLOCK = 1 << 12
+
+
+class Rows(Protocol):
+    """Sequences that are read by an array of indices, as those of an array are."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
 
 def map_array(path: Path, dtype: str) -> np.ndarray:
@@ -35,7 +43,10 @@ class Loader(abc.ABC):
         self.batch_size, self.seed = batch_size, seed
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> torch.Tensor:
-        """This rank's share of a step (from 0): int64 [batch_size // world_size, seq_len + 1], on the CPU."""
+        """This rank's share of a step (from 0): int64 [batch_size // world_size, seq_len + 1], on the CPU.
+
+        With chats it is [batch_size // world_size, 2, seq_len + 1]: tokens and their marks. See `Batch.of`.
+        """
         if step < 0 or not 0 <= rank < world_size:
             raise ValueError(f"there is no step {step} for rank {rank} of {world_size}")
         if self.batch_size % world_size:
@@ -43,6 +54,10 @@ class Loader(abc.ABC):
         share = self.batch_size // world_size
         rows = self._rows(step * self.batch_size, rank * share, (rank + 1) * share)
         return torch.from_numpy(rows.astype(np.int64))
+
+    def at(self, position: int) -> np.ndarray:
+        """One sequence of the endless order."""
+        return self._sequences(position, 1)
 
     def state_dict(self) -> dict[str, Any]:
         """What lets a new loader reach the coming steps quickly. It never changes what they hold."""
@@ -68,7 +83,7 @@ class Loader(abc.ABC):
 class MappedLoader(Loader):
     """Every sequence once an epoch, in a new order each epoch."""
 
-    def __init__(self, sequences: np.ndarray, batch_size: int, seed: int) -> None:
+    def __init__(self, sequences: Rows, batch_size: int, seed: int) -> None:
         super().__init__(batch_size, seed)
         self.sequences = sequences
 

@@ -97,6 +97,12 @@ class Holdout:
                 yield Piece(text[kept:], ends_document), True
 
 
+def held_out_size(size: int, fraction: float | None, small: int = 1 << 16) -> int:
+    """By default 2%, but up to 10% to reach a `small` size, and less of a huge corpus."""
+    default = min(max(size // 50, min(size // 10, small)), small << 10)
+    return default if fraction is None else int(np.ceil(fraction * size))
+
+
 def plan_holdout(pieces: Iterable[Piece], fraction: float | None, label: str) -> Holdout:
     """Read the corpus once, and hold out at least `fraction` of its characters."""
     sizes = [0] * _BUCKETS
@@ -105,10 +111,7 @@ def plan_holdout(pieces: Iterable[Piece], fraction: float | None, label: str) ->
     below = np.cumsum(sizes)
     if not (chars := int(below[-1])):
         raise ValueError(f"{label} holds no text")
-    # 2%, but more of a small corpus, which needs it to fill a sequence, and less of a huge one.
-    default = min(max(chars // 50, min(chars // 10, 1 << 16)), 1 << 26)
-    wanted = default if fraction is None else int(np.ceil(fraction * chars))
-    if not wanted:
+    if not (wanted := held_out_size(chars, fraction)):
         return Holdout(chars)
     last = int(np.searchsorted(below, wanted))
     if below[last] - wanted <= (chars - wanted) / 4:

@@ -37,7 +37,10 @@ _SUFFIXES = {
     "arrow": (".parquet", ".pq", ".arrow", ".feather"),
 }
 _SAMPLE_RECORDS = 200
-_CHATS_AND_IDS = {"messages", "conversation", "conversations", "input_ids"}
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_CHATS_AND_IDS = {*CHAT_COLUMNS, "input_ids"}
+_CHAT_PAIRS = ({"prompt", "completion"}, {"instruction", "output"})
+_PREFERENCES = ({"chosen", "rejected"}, {"prompt", "completion", "label"})
 _NUMBER = re.compile(r"[\W\d_]*|[\d.]+e[-+]?\d+|true|false|null|nan|n/?a", re.IGNORECASE)  # or a date, a flag
 _PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[^\x00-\x7f]")  # two words, or a script that may lack spaces
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between records
@@ -81,6 +84,63 @@ def format_by_name(path: Path) -> str | None:
     if suffix in _COMPRESSED:
         suffix = Path(path.stem).suffix.lower()
     return next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+
+
+def holds_ids(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".bin")
+
+
+def by_name(record: Any) -> dict[str, Any]:
+    """A record's fields, under names in lower case."""
+    return {name.strip().casefold(): value for name, value in record.items()} if type(record) is dict else {}
+
+
+def form_of(record: Any, column: str | None = None) -> str:
+    """What a record, or its `column`, holds: "chats", "ids", "preferences" or "text"."""
+    fields = by_name(record)
+    if column is None and any(names <= fields.keys() for names in _PREFERENCES):
+        return "preferences"
+    for name in [column.strip().casefold()] if column else [*CHAT_COLUMNS, "input_ids"]:
+        value = fields.get(name)
+        if isinstance(value, str) and not column and re.match(r'\s*\[\s*\{\s*"', value):  # JSON in a table
+            return "chats"
+        if value and isinstance(value, list):
+            if by_name(value[0]).keys() & {"role", "from"}:
+                return "chats"
+            if type(value[0]) is int and name not in CHAT_COLUMNS:
+                return "ids"
+    return "chats" if column is None and any(names <= fields.keys() for names in _CHAT_PAIRS) else "text"
+
+
+def whole_records(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]:
+    """Each record with all its columns, after where it is. A file of plain text has none."""
+    kind = format_by_name(path) or _format_by_content(path)
+    if kind == "arrow":
+        rows = _arrow_records(path, options, whole=True)
+        yield from ((f"{path}, row {row}", without_nulls(record)) for row, record in rows)
+    elif kind != "text":
+        records = (_json_records if kind == "json" else _csv_records)(path, options)
+        yield from ((f"{path}, line {line}", record) for line, record in records)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every nested object the keys of all others in its column."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def is_plain_table(path: Path, options: ReadOptions) -> bool:
+    """Whether it is a CSV whose header names no chat. That is known sooner than its first record."""
+    if format_by_name(path) != "csv":
+        return False
+    top = list(itertools.islice(_lines(path, options), _TOP_LINES))
+    return not any(map(str.strip, top)) or not _names_chats(_csv_header(path, top, options)[2])
+
+
+def _names_chats(header: list[str]) -> bool:
+    names = set(by_name(dict.fromkeys(header)))
+    return any(each <= names for each in (*_CHAT_PAIRS, *_PREFERENCES, {"messages"}, {"conversations"}))
 
 
 def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
@@ -156,11 +216,16 @@ def _chars(value: Any, depth: int = 8) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _normalized(text: str) -> str:
+def encodable(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:  # JSON can spell half an emoji, and scraped text does
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        return re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text
+
+
+def _normalized(text: str) -> str:
+    text = encodable(text)
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
@@ -242,7 +307,7 @@ def _check_size(chars: int, path: Path, line: int) -> None:
 def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:
     """One reader serves JSON and JSON Lines, since each is often given the other's suffix."""
     head, records = _peek(_json_values(path, options), 2)
-    if len(head) != 1 or not isinstance(head[0][1], dict):
+    if len(head) != 1 or not isinstance(head[0][1], dict) or _is_one_record(head[0][1], options):
         return records
     ((line, table),) = head  # One object is one record, or wraps them.
     named = _called(table, options.text_column)
@@ -255,6 +320,12 @@ def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:
         if options.text_column or not is_corpus:  # It is one record's tags or authors.
             return records
     return zip(itertools.repeat(line), inner) if isinstance(inner, list) else records
+
+
+def _is_one_record(table: dict[str, Any], options: ReadOptions) -> bool:
+    """Whether its lists are the turns of one chat or the ids of one document, and not a table's columns."""
+    lists = [value for value in table.values() if value and isinstance(value, list)]
+    return form_of(table, options.text_column) != "text" and not any(isinstance(x[0], str) for x in lists)
 
 
 def _json_values(path: Path, options: ReadOptions) -> Iterator[Record]:
@@ -349,7 +420,10 @@ def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, 
             rivals = sum(len(_filled(row)) >= len(filled) for above, row in solid if above < line)
             over_numbers = all(map(_is_words, filled)) and not all(map(_is_words, _filled(below)))
             over_numbers &= len(below) == len(cells) > 1
-            if any(map(_is_words, _called(cells, wanted))):  # Else it is a value that reads like the name.
+            named = any(
+                map(_is_words, _called(cells, wanted))
+            )  # Else it is a value that reads like the name.
+            if named or (not wanted and _names_chats(cells)):
                 if wanted or over_numbers or rivals <= (len(cells) == 1):
                     found.append((0, line, -len(cells), separator, cells))
             elif over_numbers and not wanted and not rivals and all(len(c.split()) <= 3 for c in filled):
@@ -395,27 +469,30 @@ def _rows(path: Path, lines: Iterable[str], first: int, **dialect: Any) -> Itera
         ) from None
 
 
-def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+def _arrow_records(path: Path, options: ReadOptions, whole: bool = False) -> Iterator[Record]:
     from pyarrow import ArrowException, ipc, parquet
 
-    with _open(path) as file, tempfile.TemporaryFile() if not file.seekable() else file as whole:
-        if whole is not file:  # Both formats keep their index at the end.
-            shutil.copyfileobj(file, whole)
-            whole.seek(0)
-        magic = whole.peek(4)[:4]
+    def needed(names: list[str]) -> list[str]:
+        return names if whole else _called(names, options.text_column) or names
+
+    with _open(path) as opened, tempfile.TemporaryFile() if not opened.seekable() else opened as file:
+        if file is not opened:  # Both formats keep their index at the end.
+            shutil.copyfileobj(opened, file)
+            file.seek(0)
+        magic = file.peek(4)[:4]
         try:
             if magic == b"PAR1":
-                table = parquet.ParquetFile(whole, buffer_size=1 << 20, pre_buffer=False)
-                columns = _called(table.schema_arrow.names, options.text_column) or None
+                table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                columns = needed(table.schema_arrow.names)
                 batches = table.iter_batches(batch_size=256, columns=columns, use_threads=False)
             elif magic == b"ARRO":
-                reader = ipc.open_file(whole)
+                reader = ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                batches = ipc.open_stream(whole)
+                batches = ipc.open_stream(file)
             rows = itertools.count(1)
             for batch in batches:
-                batch = batch.select(_called(batch.schema.names, options.text_column) or batch.schema.names)
+                batch = batch.select(needed(batch.schema.names))
                 for first in range(0, len(batch), 256):
                     yield from ((next(rows), record) for record in batch.slice(first, 256).to_pylist())
         except ArrowException as error:

@@ -1,8 +1,10 @@
 """What a `path` names: local files or a Hub dataset, by split, as shards that can be read one by one."""
 
+import contextlib
 import dataclasses
 import glob
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -12,7 +14,18 @@ from typing import Any
 
 from galore_fp8.data.cache import Cache, fingerprint
 from galore_fp8.data.pieces import Piece, cut, take_chars
-from galore_fp8.data.read import ReadOptions, documents_of, format_by_name, read_file
+from galore_fp8.data.read import (
+    ReadOptions,
+    by_name,
+    documents_of,
+    form_of,
+    format_by_name,
+    holds_ids,
+    is_plain_table,
+    read_file,
+    whole_records,
+    without_nulls,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +34,7 @@ Paths = StrPath | Sequence[StrPath]
 
 SAMPLE = Path(__file__).parent / "sample" / "moby_dick.txt.xz"
 _GLANCE = 1 << 16  # how much of a stream identifies it
+_FIRST_RECORDS = 16  # which say what a source holds
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_(info|infos|dict)|state)\.json|cache-\w+\.arrow", re.IGNORECASE
@@ -62,6 +76,45 @@ class Source:
             for piece in cut(document, self.options.markers):
                 yield piece
             self.skipped[shard] += piece is None
+
+    def records(self) -> Iterator[tuple[str, Any]]:
+        """Each whole record, after where it is."""
+        for file in self.files:
+            if (first := next(records := whole_records(file, self.options), None)) is None:
+                if next(iter(Source(self.label, self.options, [file])), None):
+                    raise ValueError(
+                        f"{file} is plain text among other data; give each its place in data.mix"
+                    )
+                continue
+            yield from itertools.chain([first], records)
+        for shard in range(0 if self.files else self.shards):
+            for row, record in enumerate(self._rows(shard), 1):
+                yield f"{self.label}, shard {shard}, row {row}", without_nulls(record)
+
+    def form(self, has_template: bool) -> str:
+        """That of its first records, or "arrays". A `text` column gives way only to chats with a template."""
+        if arrays := [file for file in self.files if holds_ids(file)]:
+            if len(arrays) < len(self.files):
+                raise ValueError(
+                    f"{arrays[0]} is token ids among other data; give each its place in data.mix"
+                )
+            return "arrays"
+        head, column = [], self.options.text_column
+        with contextlib.suppress(ValueError):  # Reading it as text raises this again.
+            if self.files and is_plain_table(self.files[0], self.options):
+                return "text"
+            records = whole_records(self.files[0], self.options) if self.files else self.records()
+            for _, record in itertools.islice(records, _FIRST_RECORDS):
+                head.append(record)
+        form = next((form for record in head if (form := form_of(record, column)) != "text"), "text")
+        if column is None and any(isinstance(by_name(record).get("text"), str) for record in head):
+            return form if form == "chats" and has_template and self.options.markers else "text"
+        if form == "preferences":
+            raise ValueError(
+                f"{self.label} is preference data, whose rejected answers must not be learned; "
+                "keep the good answers alone, or for a column of chats set data.text_column=chosen"
+            )
+        return form
 
     def key(self, cache: Cache) -> str:
         """Changes with the content, not with its place. A stream is too large to hash, and is sampled."""
@@ -133,6 +186,7 @@ def _open_splits(path: str, options: ReadOptions) -> dict[str, Source]:
     if not path.strip():
         raise ValueError("the data path is empty")
     local = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    is_data_file = format_by_name(local) or holds_ids(local)
     if local.is_dir() and options.name:  # a clone of a Hub repository: its card defines the names
         return _load_dataset(str(local), options)
     if local.is_dir():
@@ -145,7 +199,7 @@ def _open_splits(path: str, options: ReadOptions) -> dict[str, Source]:
         matches = sorted(map(Path, glob.glob(str(local), recursive=True)))  # noqa: PTH207 (absolute patterns)
         files = [file for file in matches if file.is_file() and not _NOT_DATA.fullmatch(file.name)]
         splits = {"train": files} if files else {}
-    elif _HUB_NAME.fullmatch(path) and not format_by_name(local) and not Path(local.parts[0]).is_dir():
+    elif _HUB_NAME.fullmatch(path) and not is_data_file and not Path(local.parts[0]).is_dir():
         return _load_dataset(path, options)
     else:
         raise ValueError(f"no such file or folder: {path}")
@@ -218,6 +272,7 @@ def _data_files(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         files += [Path(parent, name) for name in names if name[0] != "." and not _NOT_DATA.fullmatch(name)]
-    if unknown := sorted(file for file in files if not format_by_name(file)):
+    known = sorted(filter(format_by_name, files)) or sorted(filter(holds_ids, files))
+    if unknown := sorted(set(files) - set(known)):
         logger.warning("skipping %d file(s) of unknown format, such as %s", len(unknown), unknown[0])
-    return sorted(filter(format_by_name, files))
+    return known

@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import itertools
 import json
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ class Tokenizer(abc.ABC):
     identity: str  # stays the same across library versions
     markers: bool
     backend: Any  # the Rust tokenizer
+    chat_template: str | dict[str, str] | None = None  # Some have several, by name.
 
     @property
     def dtype(self) -> str:
@@ -110,12 +112,15 @@ class BpeTokenizer(Tokenizer):
     def for_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
+        settings = {"chat_template": self.chat_template, **self.settings}
+        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **settings)
 
     def save(self, folder: Path) -> None:
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.settings}
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
+        if self.chat_template:
+            self.for_transformers().save_chat_templates(str(folder), {}, None, save_jinja_files=True)
 
 
 class ByteTokenizer(BpeTokenizer):
@@ -142,6 +147,7 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, name: str, markers: bool) -> None:
         self.markers = markers
         self.loaded = loaded = _from_pretrained(name)
+        self.chat_template = loaded.chat_template
         self.eos_token_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
         if self.eos_token_id is None:
             raise ValueError(f"tokenizer {name!r} has no end-of-text token to separate documents with")
@@ -169,10 +175,11 @@ class PretrainedTokenizer(Tokenizer):
         return (self.loaded.encode(text, **options) for text in texts)
 
     def for_transformers(self) -> Any:
+        self.loaded.chat_template = self.chat_template
         return self.loaded
 
     def save(self, folder: Path) -> None:
-        self.loaded.save_pretrained(folder)
+        self.for_transformers().save_pretrained(folder)
 
 
 def choose_tokenizer(spec: str, markers: bool = True) -> Tokenizer | int:
@@ -185,6 +192,23 @@ def choose_tokenizer(spec: str, markers: bool = True) -> Tokenizer | int:
     if not size.isdecimal() or not 257 <= int(size) <= 1 << 22:
         raise ValueError(f"tokenizer {spec!r}: expected bpe:SIZE, with SIZE from 257 to {1 << 22}")
     return int(size)
+
+
+def read_chat_template(spec: str) -> str | dict[str, str]:
+    """That of a Jinja file, or of a tokenizer."""
+    file = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    try:
+        if file.is_file() or file.suffix in (".jinja", ".jinja2", ".j2"):
+            template = file.read_text(encoding="utf-8-sig")
+        else:
+            template = _from_pretrained(spec).chat_template
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"chat_template {spec!r} is no Jinja file or tokenizer that loads: {error}"
+        ) from error
+    if not template or "messages" not in str(template):
+        raise ValueError(f"chat_template {spec!r} holds no chat template")
+    return template
 
 
 def cache_key(choice: Tokenizer | int) -> Any:

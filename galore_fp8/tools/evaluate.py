@@ -16,7 +16,7 @@ from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.device import choose_device, usable_precision
-from galore_fp8.training.evaluation import mean_loss
+from galore_fp8.training.evaluation import combine_losses, mean_loss
 from galore_fp8.training.folder import TOKENIZER, read_run
 from galore_fp8.training.parallel import World
 
@@ -29,6 +29,8 @@ def evaluate_run(run_dir: Path, config: Config, *, own_data: bool) -> dict[str, 
     if own_data:
         if config.uses_pretrained_tokenizer:  # The run has a copy, and the model may have moved.
             data = dataclasses.replace(config.data, tokenizer=str(run_dir / TOKENIZER))
+            if data.chat_template == record.config.data.chat_template:  # That copy has it.
+                data = dataclasses.replace(data, chat_template=None)
             config = dataclasses.replace(config, data=data)
         corpus = load_data(config)
         for part, fingerprint in record.identity.items():
@@ -58,7 +60,7 @@ def evaluate_pretrained(name: str, config: Config) -> dict[str, float]:
 
 def _held_out(config: Config, tokenizer: Path) -> Corpus:
     options = dataclasses.asdict(config.data)
-    for name in ("tokenizer", "mask_documents", "validation_path", "validation_fraction"):
+    for name in ("mix", "tokenizer", "mask_documents", "validation_path", "validation_fraction"):
         del options[name]
     return load_held_out(seq_len=config.train.seq_len, tokenizer=tokenizer, **options)
 
@@ -71,14 +73,30 @@ def _empty_model(sizes: Architecture, config: Config) -> Decoder:
 @torch.no_grad()
 def _measure(model: Decoder, corpus: Corpus, config: Config) -> dict[str, float]:
     device, train = model.lm_head.weight.device, config.train
-    rows = corpus.validation_rows(train.eval_sequences or None)
-    if not len(rows):
+    held_out = [(part, part.corpus.validation_rows(train.eval_sequences or None)) for part in corpus.parts]
+    if not any(len(rows) for _, rows in held_out):
         raise ValueError("the run held no text out; give data.path")
 
     end = corpus.eos_token_id if config.data.mask_documents else None
-    parts = tqdm(rows.split(train.micro_batch_size), desc="Evaluating", unit="batch", delay=1, disable=None)
-    batches = (Batch.of(corpus.validation_at(part), end) for part in parts)
+    sizes = {"tokens": 0, "seq_len": train.seq_len}
+
+    def loss_of(source: Corpus, rows: torch.Tensor) -> float:
+        def batch(some: torch.Tensor) -> Batch:
+            made = Batch.of(source.validation_at(some), end)
+            sizes["tokens"] += made.counted
+            return made
+
+        split = tqdm(
+            rows.split(train.micro_batch_size), desc="Evaluating", unit="batch", delay=1, disable=None
+        )
+        return mean_loss(model, map(batch, split), config.precision, World(device))
+
     with keeping_operands(model.weights() if train.reuse_weights else []):
-        loss = torch.tensor(mean_loss(model, batches, config.precision, World(device)), dtype=torch.float64)
-    sizes = {"tokens": len(rows) * train.seq_len, "seq_len": train.seq_len}
-    return {"loss": loss.item(), "perplexity": loss.exp().item(), **sizes}
+        losses = [(part, loss_of(part.corpus, rows)) for part, rows in held_out if len(rows)]
+    loss, by_source = combine_losses(losses, "loss")
+    return {
+        "loss": loss,
+        "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item(),
+        **sizes,
+        **by_source,
+    }

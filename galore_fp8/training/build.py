@@ -19,7 +19,7 @@ from galore_fp8.ops.weight import Role
 from galore_fp8.optim.optimizer import GaLoreAdamW
 from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
-from galore_fp8.training.corpus import load_on_all, open_once
+from galore_fp8.training.corpus import fit_to_data, load_on_all, open_once
 from galore_fp8.training.device import configure_torch, device_name, limit_memory, usable_precision
 from galore_fp8.training.parallel import DataParallel, FullySharded, Parallel, World, join_world
 
@@ -76,7 +76,9 @@ def start_world(config: Config) -> World:
 def build(config: Config, world: World | None = None, corpus: Corpus | None = None) -> Run:
     """A run at step 0. It touches no file of `run_dir`."""
     world = world or start_world(config)
-    corpus = corpus or load_on_all(config, world)
+    if corpus is None:
+        corpus = load_on_all(config, world)
+        config = fit_to_data(config, corpus, world.size)
     sizes = model_config(config, corpus.vocab_size)
     loader = corpus.train_loader(config.train.sequences(world.size), config.seed)
     precision = usable_precision(config.precision, world.device)

@@ -72,8 +72,24 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class MixSource:
+    """One entry of `data.mix`. A key that is None takes the value of the `data` key of its name."""
+
+    path: str | Names
+    weight: Positive = 1.0
+    validation_path: str | Names | None = None
+    text_column: str | None = None
+    name: str | None = None
+    revision: str | None = None
+    streaming: bool | None = None
+
+
+@dataclass(frozen=True)
 class DataConfig:
     path: str | Names | None = None
+    mix: Annotated[tuple[MixSource, ...], Field(min_length=1)] | None = None
+    train_on: Literal["assistant", "all"] = "assistant"
+    chat_template: str | None = None
     text_column: str | None = None
     columns: Names | None = None
     encoding: str | None = None
@@ -87,6 +103,17 @@ class DataConfig:
     streaming: bool = False
     cache_dir: str | None = None
     mask_documents: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("path", "validation_path"):
+            if self.mix and getattr(self, name) is not None:
+                raise ValueError(f"each source of data.mix has its own {name}; set data.{name}=null")
+
+    def sources(self) -> list["DataConfig"]:
+        """The settings of each source of the mix, or else these."""
+        own = (dataclasses.asdict(source) | {"weight": None} for source in self.mix or ())
+        given = [{key: value for key, value in keys.items() if value is not None} for keys in own]
+        return [dataclasses.replace(self, mix=None, **keys) for keys in given] or [self]
 
 
 @dataclass(frozen=True)
@@ -132,6 +159,7 @@ class OptimConfig(Options):
 @dataclass(frozen=True)
 class TrainConfig:
     steps: Size = 300
+    epochs: Positive | None = None
     seq_len: Length = 128
     micro_batch_size: Length = 8
     grad_accum: Length | None = None
@@ -206,6 +234,10 @@ class Command:
 
     presets: dict[str, str | None] | None
     keys: dict[str, Any]
+
+    def check(self) -> None:
+        if "train.steps" in self.keys and self.keys.get("train.epochs") is not None:
+            raise ValueError("train.steps and train.epochs both set the run's length; give one of them")
 
 
 @with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
@@ -326,11 +358,13 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "value_error":  # from a __post_init__
         return str(first["ctx"]["error"])
     place = first["loc"][: 1 if first["loc"][:1] in [(key,) for key in KEY_TYPES] else 2]
+    if place == ("data", "mix"):
+        place = first["loc"][:4]
     key = ".".join(map(str, place)) or "a config"
     if first["type"] == "unexpected_keyword_argument":
         return unknown_key(key)
     if first["type"] == "missing":
-        return f"{key} has too few values"
+        return f"{key} is missing" if len(place) == 4 else f"{key} has too few values"
     wanted = dict.fromkeys(
         _WORDING.get(mistake["type"]) or mistake["msg"].removeprefix("Input should be ").replace("'", "")
         for mistake in error.errors()

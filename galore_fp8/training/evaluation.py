@@ -1,11 +1,12 @@
 """The loss on held-out text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from galore_fp8.data.batch import Batch
+from galore_fp8.data.corpus import Part
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
 from galore_fp8.models import Decoder
 from galore_fp8.training.build import Run, summed_loss
@@ -24,7 +25,7 @@ def mean_loss(model: Decoder, batches: Iterable[Batch], precision: str, world: W
 
 
 def validation_loss(run: Run, sequences: Tensor) -> float:
-    """The mean loss over `sequences` [n, seq_len + 1], which the ranks share out."""
+    """The mean loss over a corpus's `sequences`, which the ranks share out."""
     world = run.world
 
     def share(block: Tensor) -> Batch:
@@ -37,3 +38,9 @@ def validation_loss(run: Run, sequences: Tensor) -> float:
     blocks = sequences.split(run.config.train.micro_batch_size * world.size)
     with run.parallel.evaluating():
         return mean_loss(run.model, map(share, blocks), run.precision, world)
+
+
+def combine_losses(losses: Sequence[tuple[Part, float]], metric: str) -> tuple[float, dict[str, float]]:
+    """The mean by the sources' weights, and for a mix each source's own under `metric`/NAME."""
+    mean = sum(part.weight * loss for part, loss in losses) / sum(part.weight for part, _ in losses)
+    return mean, {f"{metric}/{part.name}": loss for part, loss in losses if part.name}

@@ -38,9 +38,13 @@ CHECKPOINTS = "checkpoints"
 
 # For each key that older records lack, the value that means what those runs did.
 FORMER_VALUES: dict[str, Any] = {
+    "data.chat_template": None,
     "data.columns": None,
     "data.encoding": None,
+    "data.mix": None,
     "data.special_tokens": "text",
+    "data.train_on": "assistant",
+    "train.epochs": None,
     "model.model_type": "llama",
     "optim.width_exponent": 0.0,
     "model.attention_bias": False,

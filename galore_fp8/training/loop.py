@@ -14,10 +14,19 @@ from galore_fp8.training.build import Run, build, describe, start_world
 from galore_fp8.training.checkpoint import Checkpoints
 from galore_fp8.training.command import find_run
 from galore_fp8.training.config import Config, choose_defaults
-from galore_fp8.training.corpus import load_on_all
+from galore_fp8.training.corpus import fit_to_data, load_on_all
 from galore_fp8.training.device import configure_torch, explain_out_of_memory
-from galore_fp8.training.evaluation import validation_loss
-from galore_fp8.training.folder import CHECKPOINTS, RESULT, TOKENIZER, Divergence, Row, RunRecord, claim
+from galore_fp8.training.evaluation import combine_losses, validation_loss
+from galore_fp8.training.folder import (
+    CHECKPOINTS,
+    RESULT,
+    TOKENIZER,
+    Divergence,
+    Row,
+    RunRecord,
+    claim,
+    has_work,
+)
 from galore_fp8.training.guards import first_non_finite, huge_weights, require_room
 from galore_fp8.training.monitor import Monitor
 from galore_fp8.training.samples import Sampler
@@ -32,14 +41,21 @@ def train(config: Config) -> Row | None:
 
     Returns the last row of metrics, or None if a signal asked to stop, even during the last step.
     """
+    config.given().check()
     asked, world = choose_defaults(config), start_world(config)
     folder, config = world.from_main(lambda: find_run(asked, world.size))
     configure_torch(config)
-    config.train.sequences(world.size)  # Refuse a batch that the ranks cannot share before reading any data.
+    if "train.micro_batch_size" in config.given().keys:  # Otherwise chats choose one that fits.
+        config.train.sequences(world.size)  # Refuse a batch that the ranks cannot share before reading data.
     with contextlib.ExitStack() as stack:
         stack.enter_context(explain_out_of_memory(config))
         world.from_main(lambda: stack.enter_context(claim(folder)))
-        corpus = load_on_all(config, world)
+        resumed = world.from_main(lambda: has_work(folder))
+        corpus = load_on_all(config, world, resumed)
+        asked, config = (
+            fit_to_data(asked, corpus, world.size),
+            fit_to_data(config, corpus, world.size, resumed),
+        )
         record, last_good = world.from_main(lambda: resume.plan_run(config, corpus, world.size, folder))
         require_room(config, record.model, world)
 
@@ -77,8 +93,11 @@ class _Training:
     def __post_init__(self) -> None:
         run, folder, self.guard = self.run, self.folder, self.stepper.guard
         self.stateful: dict[str, Any] = {"loader": run.loader, "guard": self.guard, "monitor": self.monitor}
-        self.held_out = run.corpus.validation(run.config.train.eval_sequences)
         self.sampler = Sampler(run, folder / TOKENIZER) if run.config.train.sample_prompts else None
+        held_out = (
+            (part, part.corpus.validation(run.config.train.eval_sequences)) for part in run.corpus.parts
+        )
+        self.held_out = [(part, sequences) for part, sequences in held_out if len(sequences)]
         self.guard.start_loss = self.record.start_loss
         self.checkpoints.spared = run.world.from_main(lambda: resume.completed_step(folder))
         # A complete run's files stay as they are until its extension has a good checkpoint.
@@ -154,11 +173,13 @@ class _Training:
         return last
 
     def _validate(self) -> float | None:
-        if not len(self.held_out):
+        if not self.held_out:
             return None
         self.stepper.make_room()
         self.stepper.pause_clock()
-        return validation_loss(self.run, self.held_out)
+        losses = [(part, validation_loss(self.run, sequences)) for part, sequences in self.held_out]
+        val_loss, self.monitor.source_losses = combine_losses(losses, "val_loss")
+        return val_loss
 
     def _sample(self, step: int) -> None:
         if self.sampler is not None:

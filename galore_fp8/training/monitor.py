@@ -29,6 +29,7 @@ class Monitor:
     def __init__(self, run: Run, guard: Guard, folder: Path, wandb_id: str, step: int) -> None:
         self.run, self.guard = run, guard
         self.tokens, self.elapsed = 0, 0.0
+        self.source_losses: dict[str, float] = {}  # Of a mix. They go with the latest `val_loss`.
         self._pending: StepResult | None = None
         self._diagnostics: dict[str, float] = {}
         self._samples: dict[int, list[tuple[str, str]]] = {}
@@ -84,7 +85,9 @@ class Monitor:
         self._diagnostics |= {name: values[name] for name in _DIAGNOSTICS if name in values}
         self._bar.update()
         if val_loss is not None or self.logs(step) or step in self._samples:
-            row = self._row(step, values) | ({} if val_loss is None else {"val_loss": val_loss})
+            row = self._row(step, values)
+            if val_loss is not None:
+                row |= {"val_loss": val_loss, **self.source_losses}
             self._log(row)
             self._show(row)
 
@@ -96,7 +99,7 @@ class Monitor:
 
     def log_start(self, val_loss: float) -> None:
         """The held-out loss before the first update."""
-        self._log({"step": 0, **self.state_dict(), "val_loss": val_loss})
+        self._log({"step": 0, **self.state_dict(), "val_loss": val_loss, **self.source_losses})
         logger.info("step 0/%d: val_loss %.4f", self.run.config.train.steps, val_loss)
 
     def start_writing(self) -> None:

@@ -158,15 +158,19 @@ def _check_same_run(folder: Path, saved: RunRecord, wanted: RunRecord) -> None:
     settings = _changed_settings(saved.config, wanted.config)
     model = _changes(_model_of(saved), _model_of(wanted))
     order = [settings[key] for key in _ORDER_KEYS if key in settings]
+    streams = any(source.streaming for source in wanted.config.data.sources())
     if saved.identity["tokenizer"] != wanted.identity["tokenizer"]:
         keys = [settings[key] for key in ("data.tokenizer", "data.path") if key in settings]
         what, details = "tokenizer", keys or ["its entries have changed"]
     elif saved.identity["data"] != wanted.identity["data"] or "data.special_tokens" in settings:
         keys = [change for key, change in settings.items() if key.startswith("data.")]
-        what, details = "data set", keys or [f"the text of {wanted.config.data.path} has changed"]
+        what, details = (
+            "data set",
+            keys or [f"the text of {wanted.config.data.path or 'a source'} has changed"],
+        )
     elif model:
         what, details = "model", list(model.values())
-    elif wanted.config.data.streaming and order:  # A stream's saved place holds for one order only.
+    elif streams and order:  # A stream's saved place holds for one order only.
         what, details = "order of the stream", order
     else:
         return

@@ -39,12 +39,6 @@ def arrow(open_writer, column="text", kind=None):
     return sink.getvalue()
 
 
-def arrow_ids():
-    sink = io.BytesIO()
-    parquet.write_table(pa.table({"source": ["wiki"], "input_ids": [[1, 2]]}), sink)
-    return sink.getvalue()
-
-
 def write(folder, name, content):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder / name
@@ -269,7 +263,6 @@ FAULTS = {
         '{"id": "c1", "messages": [{"content": "hi"}]}\n' * 2,
         r"\['id', 'messages'\].*plain text",
     ),
-    "ids.parquet": (arrow_ids(), r"\['source', 'input_ids'\].*plain text"),
     "speech.csv": ('text\n"Ahoy," he said\n', "line 2: .*end of line expected after"),
     "numbers.parquet": (arrow(parquet.ParquetWriter, "blob", pa.binary()), r"\['id', 'blob'\]"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": b}\n', "line 3: invalid JSON"),

@@ -73,7 +73,7 @@ def test_no_held_out_file_is_trained_on_in_silence(tmp_path, caplog, names, trai
         assert splits(tmp_path) == (train.split(), [validation])
     else:
         assert read(tmp_path) == train.split()
-    assert re.search(warning, caplog.text) if warning else not caplog.text
+    assert re.search(warning, caplog.text) if warning else "WARNING" not in caplog.text
 
 
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(tmp_path, write_jsonl):

@@ -1,0 +1,211 @@
+import csv
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+from transformers import AutoTokenizer
+
+from galore_fp8.data import load_corpus
+from tests.data.chats import (
+    CALL,
+    TEMPLATES,
+    WITH_TOOLS,
+    by_markers,
+    documents,
+    exchange,
+    make_tokenizer,
+    marked,
+    plain,
+    small_talk,
+    turns,
+    write_records,
+)
+
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+SIMPLE = exchange("the sea\n\nship", "a whale")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    make_tokenizer(folder, plain("chatml"))
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture
+def read(tmp_path, tokenizer):
+    def read(records, template=None, **options):
+        if template:
+            (tmp_path / "t.jinja").write_text(template)
+            options["chat_template"] = tmp_path / "t.jinja"
+        path = write_records(tmp_path / "chats.jsonl", records) if isinstance(records, list) else records
+        defaults = {"seq_len": 1024, "tokenizer": tokenizer.name_or_path, "validation_fraction": 0}
+        return documents(load_corpus(path, **defaults | options)._train)
+
+    return read
+
+
+@pytest.mark.parametrize("form", [plain, marked])
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_ids_are_the_templates_and_only_assistant_turns_count(read, tokenizer, style, form):
+    conversations = [
+        WITH_TOOLS,
+        SIMPLE,
+        [*exchange("same", "same"), *exchange("same", " same ")],
+        WITH_TOOLS[:5],
+    ]
+    expected = [by_markers(tokenizer, messages, marked(style), TOOLS) for messages in conversations]
+    for messages, (ids, _) in zip(conversations, expected, strict=True):
+        assert ids == tokenizer.apply_chat_template(messages, TOOLS, chat_template=plain(style))["input_ids"]
+    assert read([{"messages": each, "tools": TOOLS} for each in conversations], form(style)) == sorted(
+        expected
+    )
+
+
+def test_the_end_of_turn_counts_though_it_pads_and_a_default_system_turn_does_not(read, tokenizer):
+    closed_early = marked("chatml").replace(
+        "<|im_end|>\n{% endgeneration %}", "{% endgeneration %}<|im_end|>\n"
+    )
+    for template, counted in ((None, "a whale<|im_end|>\n"), (closed_early, "a whale<|im_end|>")):
+        ((ids, labels),) = read([{"messages": SIMPLE}], template)
+        assert tokenizer.pad_token == "<|im_end|>" and "Be kind." in tokenizer.decode(ids)
+        assert tokenizer.decode([label for label in labels if label != -100]) == counted
+
+
+def test_a_template_that_adds_the_start_token_gives_one(read, tokenizer):
+    ((ids, _),) = read([{"messages": SIMPLE}], plain("llama3"))
+    assert ids.count(tokenizer.bos_token_id) == 1 and tokenizer.encode("a")[0] == ids[0]
+
+
+def test_train_on_all_counts_every_token_but_the_first(read):
+    ((ids, labels),) = read([{"messages": SIMPLE}], train_on="all")
+    assert labels == [-100, *ids[1:]]
+
+
+SHAREGPT = [
+    ("system", "Be brief."),
+    ("human", "Oslo?"),
+    ("function_call", json.dumps(CALL)),
+    ("observation", "rain"),
+    ("gpt", "It rains. 雨"),
+]
+PARTS = [{"type": "text", "text": "a "}, {"type": "text", "text": "whale"}]
+FORMS = {
+    "parts": ({"messages": [SIMPLE[0], {"role": "assistant", "content": PARTS, "tool_calls": None}]}, SIMPLE),
+    "sharegpt": (
+        {"conversations": [{"from": a, "value": b} for a, b in SHAREGPT]},
+        [WITH_TOOLS[0], *WITH_TOOLS[3:7]],
+    ),
+    "null content": ({"messages": [WITH_TOOLS[3], WITH_TOOLS[4] | {"content": None}]}, WITH_TOOLS[3:5]),
+    "alpaca": ({"instruction": "the sea", "input": "ship", "output": "a whale"}, SIMPLE),
+    "empty input": ({"Instruction": "the sea", "Input": "", "Output": 4}, exchange("the sea", "4")),
+    "no input": (
+        {"instruction": "a", "output": "b", "system": "c"},
+        [*turns(("system", "c")), *exchange("a", "b")],
+    ),
+    "history": (
+        {"instruction": "a", "output": "b", "history": [["c", "d"]]},
+        exchange("c", "d") + exchange("a", "b"),
+    ),
+    "completion": ({"prompt": "the sea\n\nship", "completion": "a whale"}, SIMPLE),
+    "lists": ({"prompt": SIMPLE[:1], "completion": SIMPLE[1:]}, SIMPLE),
+    "as text": ({"id": "a", "messages": json.dumps(SIMPLE)}, SIMPLE),
+    "beside text": ({"text": "other words", "messages": SIMPLE}, SIMPLE),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_ids_of_the_equal_messages(read, tokenizer, form):
+    record, messages = FORMS[form]
+    assert read([record]) == [by_markers(tokenizer, messages, marked("chatml"))]
+
+
+@pytest.mark.parametrize("form", [plain, marked])
+def test_answers_within_a_prompt_do_not_count(read, tokenizer, form):
+    ((_, labels),) = read(
+        [{"prompt": [*exchange("a", "b"), SIMPLE[0]], "completion": SIMPLE[1:]}], form("chatml")
+    )
+    assert tokenizer.decode([label for label in labels if label != -100]) == "a whale<|im_end|>\n"
+
+
+def test_files_of_every_format_give_the_same(read, tmp_path):
+    other = [WITH_TOOLS[3], WITH_TOOLS[4] | {"tool_calls": [{"function": {"arguments": {"day": 1}}}]}]
+    records = [{"messages": WITH_TOOLS[3:5]}, {"messages": other}]
+    parquet.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    (tmp_path / "a.json").write_text(json.dumps({"conversations": records}, indent=1))
+    assert read(tmp_path / "a.parquet") == read(tmp_path / "a.json") == read(records)
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file, delimiter=";").writerows([["prompt", "completion"], ["the sea\n\nship", "a whale"]])
+    assert read(tmp_path / "a.csv") == read([{"messages": SIMPLE}])
+
+
+def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, caplog):
+    bad = [turns(("user", "a")), turns(("user", "a"), ("robot", "b")), exchange("a", "b " * 999), None]
+    for _ in range(2):
+        caplog.clear()
+        assert len(read([{"messages": messages} for messages in [SIMPLE, *bad, *bad]])) == 1
+        reports = [line for line in caplog.messages if "left out 2 of" in line]
+        causes = {
+            "no assistant turn": 2,
+            "unknown role 'robot'": 3,
+            "longer than seq_len=1024": 4,
+            "no turns": 5,
+        }
+        for cause, line in causes.items():
+            assert any(cause in report and f"chats.jsonl, line {line}" in report for report in reports)
+
+
+@pytest.mark.parametrize(
+    ("records", "options", "message"),
+    [
+        ([{"messages": turns(("user", "a"))}], {}, "nothing to train on.*no assistant turn.*line 1"),
+        ([{"messages": SIMPLE}], {"seq_len": 8}, "longer than seq_len=8.*line 1.*Nothing is left"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {}, "preference data"),
+        ([{"chosen": SIMPLE, "rejected": SIMPLE, "messages": SIMPLE}], {}, "preference data"),
+        ([{"prompt": "a", "completion": "b", "label": False}], {}, "preference data"),
+        ([{"messages": SIMPLE}, {"dialog": SIMPLE}], {}, "line 2: expected chats"),
+        ([{"messages": SIMPLE}], {"tokenizer": "bytes"}, "no chat template; set data.chat_template"),
+        ([{"messages": SIMPLE}], {"tokenizer": "bpe:300"}, "a tokenizer that exists"),
+        ([{"messages": SIMPLE}], {"streaming": True}, "unset streaming"),
+        ([{"messages": SIMPLE}], {"special_tokens": "text"}, "special_tokens=tokens"),
+        ([{"messages": SIMPLE}], {"chat_template": "missing.jinja"}, "no Jinja file"),
+        ([{"messages": SIMPLE}], {"template": "{% for m in messages %}"}, "cannot write even one"),
+    ],
+)
+def test_refusals(read, records, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(records, **options)
+
+
+def test_a_named_column_is_read_after_its_prompt(read):
+    record = {"prompt": SIMPLE[:1], "chosen": SIMPLE[1:], "rejected": SIMPLE[1:]}
+    assert read([record], text_column="chosen") == read([{"messages": SIMPLE}])
+
+
+def test_a_text_column_beside_chats_is_read_where_there_is_no_template(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "abc", "messages": SIMPLE}])
+    assert load_corpus(path, seq_len=3, validation_fraction=0)._train.tolist() == [[*b"abc", 256]]
+
+
+def test_a_template_is_taken_from_another_tokenizer_and_saved(tmp_path, tokenizer):
+    path = write_records(tmp_path / "a.jsonl", small_talk(3))
+    load_corpus(path, seq_len=512, chat_template=tokenizer.name_or_path).save_tokenizer(tmp_path / "saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == plain("chatml")
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3", "llama3_1", "mistral", "qwen3"])
+def test_ids_and_masks_are_those_of_trl(read, tmp_path, name):
+    utils = pytest.importorskip("trl.chat_template_utils")
+    tokenizer = make_tokenizer(tmp_path / "trl", getattr(utils, f"{name}_chat_template"))
+    # TRL's copy of Qwen3's template keeps the thinking of earlier turns, and so has other ids.
+    earlier = [] if name == "qwen3" else exchange("the ship", "white")
+    conversations = [SIMPLE, [WITH_TOOLS[0], *earlier, *SIMPLE]]
+    if name in ("qwen2_5", "llama3_1"):
+        conversations.append(WITH_TOOLS)
+    expected = [
+        by_markers(tokenizer, each, utils.get_training_chat_template(tokenizer)) for each in conversations
+    ]
+    assert read([{"messages": each} for each in conversations], tokenizer=tmp_path / "trl") == sorted(
+        expected
+    )
