@@ -60,7 +60,8 @@ def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
             if not isinstance(pair, list) or len(pair) != 2:
                 raise UnusableError("a history that is not pairs of turns")
             messages += _messages(pair[0], "user") + _messages(pair[1], "assistant")
-        context = _messages(prompt, "user")
+        if not (context := _messages(prompt, "user")):
+            raise UnusableError("no prompt")
         messages += [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in context]
         messages += _messages(answer, "assistant")
     if not messages:
@@ -121,6 +122,14 @@ class Rendered(NamedTuple):
     counted: np.ndarray  # bool, for each id
 
 
+class _Frame(NamedTuple):
+    """What a template writes around an assistant's words."""
+
+    header: str
+    closing: str
+    last_closing: str  # at the end of the conversation
+
+
 class Template:
     """A tokenizer's chat template. It needs no generation markers, and may rewrite earlier turns."""
 
@@ -135,11 +144,9 @@ class Template:
             raise ValueError("chats need data.special_tokens=tokens, and a tokenizer with a tokenizer.json")
         self._frame = functools.cache(self._find_frame)
         try:
-            closing = self.backend.encode(self._frame("{}")[1], add_special_tokens=False).ids
+            self.end_of_turn, _ = self._first_marker(self._frame("{}").last_closing)
         except UnusableError as error:
             raise ValueError(f"cannot write even one question and its answer: {error}") from None
-        added = self.backend.get_added_tokens_decoder()
-        self.end_of_turn: int | None = next((token for token in closing if token in added), None)
 
     def text(self, messages: list[Message], settings: dict[str, Any], **options: Any) -> str:
         return encodable(self._apply(messages, settings, tokenize=False, **options))
@@ -178,8 +185,8 @@ class Template:
             before, dummy, after = self.text(messages, settings).partition(_DUMMY)
         except UnusableError:
             return None
-        header, closing = self._frame(json.dumps(settings | {"tools": None}, sort_keys=True))
-        rest = after[_shared(after, closing) :]
+        header, closing, last_closing = self._frame(json.dumps(settings | {"tools": None}, sort_keys=True))
+        rest = after[_shared(after, last_closing if index == len(messages) - 1 else closing) :]
         start = _shared(before.rstrip(" "), text)
         if not dummy or not text.endswith(rest) or start < len(before) - _MAX_PREAMBLE:
             return None
@@ -196,14 +203,28 @@ class Template:
             raise UnusableError("an assistant turn that cannot be found in the template's text")
         return start, start + len(turn)
 
-    def _find_frame(self, settings_json: str) -> tuple[str, str]:
-        """The text that prompts for an assistant's turn, and that which closes one."""
+    def _find_frame(self, settings_json: str) -> _Frame:
         settings, question = json.loads(settings_json), [{"role": "user", "content": "?"}]
         asked = self.text(question, settings)
         prompted = self.text(question, settings, add_generation_prompt=True)
-        answered = self.text([*question, {"role": "assistant", "content": _DUMMY}], settings)
-        header = prompted[_shared(asked, prompted) :].rstrip(" ")
-        return header, answered.partition(_DUMMY)[2]
+        exchange = [*question, {"role": "assistant", "content": _DUMMY}]
+        closing = last = self.text(exchange, settings).partition(_DUMMY)[2]
+        between = self.text([*exchange, *question], settings).partition(_DUMMY)[2].partition("?")[0]
+        if not between.startswith(last):  # It runs up to a marker, and takes in the line's end.
+            end = self._first_marker(between)[1] or _shared(between, last)
+            closing = between[: len(between) - len(between[end:].lstrip("\n"))]
+        if asked == prompted and last.startswith(closing):  # Some end by prompting, whether asked to or not.
+            last = closing
+        return _Frame(prompted[_shared(asked, prompted) :].rstrip(" "), closing, last)
+
+    def _first_marker(self, text: str) -> tuple[int | None, int]:
+        """The id of the first added token in `text`, and where it ends."""
+        encoded, added = (
+            self.backend.encode(text, add_special_tokens=False),
+            self.backend.get_added_tokens_decoder(),
+        )
+        ends = zip(encoded.ids, encoded.offsets, strict=True)
+        return next(((token, end) for token, (_, end) in ends if token in added), (None, 0))
 
     def _apply(self, messages: list[Message], settings: dict[str, Any], **options: Any) -> Any:
         try:

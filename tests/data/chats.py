@@ -25,6 +25,13 @@ TEMPLATES = {
         "{% else %}{{ m.content | trim }}<|eot|>{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}<|head|>assistant<|/head|>\n\n{% endif %}"
     ),
+    # The last turn ends otherwise than the earlier ones.
+    "olmo": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}{% if m.role == 'assistant' %}"
+        "«{{ m.content }}" + CALLS + "{{ eos_token if loop.last else '<|im_end|>\\n' }}»"
+        "{% else %}{{ m.content }}<|im_end|>\n{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    ),
     # The system's words and the tools move to the last question, and a tool's reply needs its call.
     "mistral": (
         "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}{{ bos_token }}"

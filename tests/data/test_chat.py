@@ -160,6 +160,7 @@ def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, capl
     ("records", "options", "message"),
     [
         ([{"messages": turns(("user", "a"))}], {}, "nothing to train on.*no assistant turn.*line 1"),
+        ([{"instruction": " ", "output": "a"}], {}, "nothing to train on.*no prompt"),
         ([{"messages": SIMPLE}], {"seq_len": 8}, "longer than seq_len=8.*line 1.*Nothing is left"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {}, "preference data"),
         ([{"chosen": SIMPLE, "rejected": SIMPLE, "messages": SIMPLE}], {}, "preference data"),

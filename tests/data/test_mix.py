@@ -7,9 +7,11 @@ from galore_fp8.data import load_corpus, stream
 from galore_fp8.data.batch import Batch
 from galore_fp8.data.corpus import Part
 from galore_fp8.data.mix import mix
-from galore_fp8.training.corpus import load_data
+from galore_fp8.training.corpus import load_data, load_on_all
+from galore_fp8.training.parallel import join_world
 from tests.data.chats import make_tokenizer, plain, small_talk, write_records
 from tests.data.documents import prose
+from tests.support.ranks import run_ranks
 
 
 @pytest.fixture
@@ -69,6 +71,24 @@ def test_text_beside_chats_takes_their_length_and_counts_whole(tmp_path, write_j
     assert rows.shape == (2, 2, 257)
     expected = Batch.of(corpus.parts[0].corpus.train_loader(1).batch(0), corpus.eos_token_id)
     assert all(map(torch.equal, Batch.of(rows[:1]), expected)) and 0 < Batch.of(rows[1:]).counted < 128
+
+
+def read_a_share(config):
+    world = join_world()
+    loader = load_on_all(config, world).train_loader(6)
+    return torch.stack([loader.batch(step, world.rank, world.size) for step in range(4)])
+
+
+def test_ranks_share_a_mix_of_a_stream_and_chats(tmp_path, write_jsonl):
+    (tmp_path / "chat.jinja").write_text(plain("chatml"))
+    text, chats = write_jsonl(prose(200)), write_records(tmp_path / "chats.jsonl", small_talk(40))
+    sources = f"data.mix=[{{path: {text}, streaming: true}}, {{path: {chats}}}]"
+    config = load_config(
+        [sources, f"data.chat_template={tmp_path}/chat.jinja", f"data.cache_dir={tmp_path}/cache"]
+    )
+    loader = load_data(config).train_loader(6)
+    alone = torch.stack([loader.batch(step) for step in range(4)])
+    assert torch.equal(torch.cat(run_ranks(2, read_a_share, config), dim=1), alone)
 
 
 @pytest.mark.parametrize(
