@@ -50,11 +50,10 @@ def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
         if messages and messages[0]["role"] == "assistant":  # such as `chosen`, which follows a `prompt`
             messages = _messages(fields.get("prompt"), "user") + messages
     else:
+        prompt, answer = fields.get("prompt"), fields.get("completion")
         if "instruction" in fields:
             parts = (_text(fields.get(name)) for name in ("instruction", "input"))
             prompt, answer = "\n\n".join(filter(str.strip, parts)), fields.get("output")
-        else:
-            prompt, answer = fields.get("prompt"), fields.get("completion")
         messages = []
         for pair in _parsed(fields.get("history"), "a history") or ():
             if not isinstance(pair, list) or len(pair) != 2:
@@ -65,7 +64,7 @@ def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
         messages += [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in context]
         messages += _messages(answer, "assistant")
     if not messages:
-        raise UnusableError("no turns")
+        raise UnusableError("no prompt")
     if messages[0]["role"] != "system":
         messages = _messages(fields.get("system"), "system") + messages
     settings = _parsed(fields.get("chat_template_kwargs"), "chat_template_kwargs") or {}

@@ -29,6 +29,8 @@ Encode = Callable[[dict[str, Any], Callable[[str], None]], tuple[Rendered, Any]]
 
 _USUAL_LENGTH = 4096  # A longer sequence is chosen only if over 1% of the examples need it.
 _SMALL_HELD_OUT = 100
+_SIZES_TRIED = 256  # for one sequence. Their sums leave no gap that matters.
+_FEWEST_SEQUENCES = 16  # A small corpus needs its steps more than it needs full sequences.
 
 
 @dataclasses.dataclass(eq=False)
@@ -140,10 +142,18 @@ def _write(folder: Path, source: Source, form: str, encode: Encode, dtype: str) 
 
 
 def length_for(lengths: np.ndarray, least: int, most: int) -> int:
-    """A power of two that holds the longest example, and enough of the usual ones to pack well."""
+    """A power of two that holds the longest example and four usual ones, or more where that packs badly."""
     usual = min(max(lengths.max(), 4 * np.median(lengths)), _USUAL_LENGTH)
     needed = int(max(usual, np.quantile(lengths, 0.99, method="higher")))
-    return min(max(least, 1 << (needed - 1).bit_length()), max(least, most))
+    shortest = max(least, min(1 << (needed - 1).bit_length(), most))
+    longest = min(4 * shortest, _USUAL_LENGTH, most, int(lengths.sum()) // _FEWEST_SEQUENCES)
+    sample = lengths[:: 1 + len(lengths) // 2000]
+    sample = sample[sample <= shortest]
+
+    def fill(length: int) -> float:
+        return min(0.96, sample.sum() / (length * max(1, len(pack_whole(sample, length)))))
+
+    return max(range(shortest, max(shortest, longest) + 1, 128), key=fill)
 
 
 def hold_out(examples: Examples, chosen: np.ndarray, fraction: float | None) -> np.ndarray:
@@ -212,7 +222,8 @@ def _fullest(sizes: list[int], stock: Callable[[int], int], room: int) -> list[i
     """Sizes whose sum comes nearest to `room`, long ones first."""
     sums, within, steps = 1, (2 << room) - 1, []  # Bit n of `sums` says that some sizes add up to n.
     enough = room - room // 512
-    for place in reversed(range(bisect.bisect_right(sizes, room))):
+    fitting = bisect.bisect_right(sizes, room)
+    for place in range(fitting - 1, -1, -1 - fitting // _SIZES_TRIED):
         size = sizes[place]
         for _ in range(min(stock(size), room // size)):
             steps.append((size, sums))

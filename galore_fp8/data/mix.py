@@ -48,7 +48,8 @@ def mix(parts: Sequence[Part]) -> Mix:
             )
     data = fingerprint([(part.corpus.identity["data"], round(part.weight, 12)) for part in parts])
     shared = {field.name: getattr(first, field.name) for field in dataclasses.fields(Corpus)}
-    return Mix(**shared | {"identity": first.identity | {"data": data}, "stream": None}, members=parts)
+    shared.update(identity=first.identity | {"data": data}, stream=None)
+    return Mix(**shared, members=parts)
 
 
 class MixLoader(Loader):

@@ -150,7 +150,7 @@ def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, capl
             "no assistant turn": 2,
             "unknown role 'robot'": 3,
             "longer than seq_len=1024": 4,
-            "no turns": 5,
+            "no prompt": 5,
         }
         for cause, line in causes.items():
             assert any(cause in report and f"chats.jsonl, line {line}" in report for report in reports)

@@ -36,6 +36,7 @@ def test_packing_cuts_and_loses_nothing_and_fills_95_percent(case):
     ("lengths", "most", "chosen"),
     [
         ([20] * 9, 8192, 128),
+        ([52] * 999, 8192, 640),
         ([600] * 9, 8192, 4096),
         ([30] * 999 + [900], 8192, 1024),
         ([30] * 999 + [30000], 65536, 4096),
