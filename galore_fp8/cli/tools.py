@@ -19,6 +19,7 @@ from galore_fp8.training.folder import RECORD, read_run
 
 # For smoke it stands in for the tokenizer's size, which only reading the data would tell.
 _USUAL_VOCABULARY = 32_000
+_CONTEXT_GIB = 1  # what CUDA itself takes of a card
 _SOURCE_KEYS = ("path", "text_column", "columns", "encoding", "sample_by", "name", "revision", "streaming")
 # eval's settings: the config keys of training that bear on a model's loss.
 _EVAL_KEYS = (
@@ -35,16 +36,17 @@ _EVAL_KEYS = (
 _PRETRAINED = {"precision": "fp32", "train.seq_len": 1024, "train.micro_batch_size": 4}
 
 
-def _config_from(argv: list[str], command: str, about: str) -> Config:
+def _parser_of_settings(command: str, about: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"galore-fp8 {command}", description=about)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train: model=llama_7b")
     parser.add_argument("--config-dir", metavar="DIR", help="further choices for the groups, as for train")
-    arguments = parser.parse_intermixed_args(argv)
-    return load_config(arguments.overrides, arguments.config_dir)
+    return parser
 
 
 def smoke(argv: list[str]) -> int:
-    config = _config_from(argv, "smoke", "Check every kernel against plain fp32 arithmetic on this device.")
+    about = "Check every kernel against plain fp32 arithmetic on this device."
+    arguments = _parser_of_settings("smoke", about).parse_intermixed_args(argv)
+    config = load_config(arguments.overrides, arguments.config_dir)
 
     import torch
 
@@ -82,7 +84,12 @@ def smoke(argv: list[str]) -> int:
 
 def estimate(argv: list[str]) -> int:
     about = "Print the peak GPU memory of a run by part. It needs no GPU, and reads no data."
-    config = _config_from(argv, "estimate", about)
+    parser = _parser_of_settings("estimate", about)
+    parser.add_argument(
+        "--card", type=float, metavar="GIB", help="also list the presets and ranks that fit it"
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    config = load_config(arguments.overrides, arguments.config_dir)
 
     from galore_fp8.tools import estimate as memory
     from galore_fp8.training.device import GIB
@@ -100,7 +107,31 @@ def estimate(argv: list[str]) -> int:
         print("FSDP's buffers for the layers in flight are not counted.")
     if (limit := config.train.memory_limit_gib) is not None and total > limit * GIB:
         print(f"This is above train.memory_limit_gib={limit:g}.")
+    if arguments.card is not None:
+        _print_choices(arguments.overrides, arguments.config_dir, model.hidden_size, arguments.card)
     return 0
+
+
+def _print_choices(overrides: list[str], config_dir: str | None, width: int, card_gib: float) -> None:
+    from galore_fp8.tools import estimate as memory
+    from galore_fp8.training.device import GIB
+
+    ranks = dict.fromkeys(max(1, width // share) for share in (2, 4, 8, 16))
+    choices = [
+        "optim=muon",
+        "optim=muon optim.moments=8bit",
+        *(f"optim=galore optim.rank={r}" for r in ranks),
+    ]
+    kept = [
+        word for word in overrides if word.partition("=")[0] not in ("optim", "optim.rank", "optim.moments")
+    ]
+    rows = [["with", "GiB", f"fits in {card_gib:g}"]]
+    for choice in choices:
+        config = load_config([*kept, *choice.split()], config_dir)
+        peak = sum(memory.estimate(config, memory.model_without_data(config)).values()) / GIB
+        rows.append([choice, f"{peak:.1f}", "yes" if peak + _CONTEXT_GIB <= card_gib else "no"])
+    print(f"\nFrom the lowest loss for each token down, with {_CONTEXT_GIB} GiB left for the context:")
+    print(format_table(rows))
 
 
 def evaluate(argv: list[str]) -> int:

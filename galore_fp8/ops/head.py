@@ -18,6 +18,7 @@ from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.ops.operands import add_product, compute_dtype, product
+from galore_fp8.ops.weight import Weight
 
 # A chunk is a quarter of the tokens, within limits: short ones starve the GEMMs, long ones cost memory.
 CHUNKS = 4
@@ -55,12 +56,6 @@ def chunk_rows(tokens: int, vocabulary: int) -> int:
     return max(FEWEST_ROWS, round_up(min(ceil_div(tokens, CHUNKS), MOST_LOGITS // vocabulary), 128))
 
 
-def _open_gradient(weight: Tensor) -> Tensor | None:
-    """The `.grad` to add to, unless there is none or a hook waits to see what is added."""
-    is_watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    return weight.grad if weight.is_leaf and not is_watched else None
-
-
 class _Embed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
@@ -71,7 +66,7 @@ class _Embed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
-        (tokens,), total = ctx.saved_tensors, _open_gradient(ctx.weight)
+        (tokens,), total = ctx.saved_tensors, Weight.of(ctx.weight).open_gradient
         sum_by_row = torch.ops.aten.embedding_dense_backward
         if total is None:
             return None, sum_by_row(grad, tokens, len(ctx.weight), -1, False)
@@ -102,7 +97,7 @@ class _HeadLoss(torch.autograd.Function):
         assert normed is not None
         total = grad_weight = None
         if trains and ctx.needs_input_grad[3]:
-            total = None if divisor is None else _open_gradient(weight)
+            total = None if divisor is None else Weight.of(weight).open_gradient
             if total is None:
                 total = grad_weight = torch.zeros_like(weight)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)

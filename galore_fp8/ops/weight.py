@@ -205,13 +205,19 @@ class Weight:
         """The subspace that the coming backward adds to, or None if it forms the full gradient."""
         return None if self.subspace is None or self.subspace.refresh_due else self.subspace
 
+    @property
+    def open_gradient(self) -> Tensor | None:
+        """A `.grad` to add to, which saves a pass over it. None if a hook waits to see what is added."""
+        param = self.param
+        is_watched = param._backward_hooks or param._post_accumulate_grad_hooks
+        return param.grad if param.is_leaf and not is_watched else None
+
     def add_gradient(
         self, outputs: Operand, inputs: Operand, projection: Subspace | None, in_place: bool
     ) -> Tensor | None:
         """Take the gradient `outputs @ inputs.T`, whose factors are projected as `projection` says.
 
-        Returns it if it is autograd's to deliver. With `in_place`, a full gradient is added to a `.grad` that
-        exists, which saves a pass over it, unless a hook waits to see it.
+        Returns it if it is autograd's to deliver. With `in_place`, a full one goes to any `open_gradient`.
         """
         param = self.param
         total = None if projection is None else projection.grad
@@ -220,8 +226,8 @@ class Weight:
         if self.shard is not None:
             self._scatter(product(outputs, inputs, param.dtype), total)
             return None
-        if total is None and in_place and not (param._backward_hooks or param._post_accumulate_grad_hooks):
-            total = param.grad
+        if total is None and in_place:
+            total = self.open_gradient
         if total is None:
             return product(outputs, inputs, param.dtype)
         add_product(total, outputs, inputs)

@@ -41,16 +41,16 @@ def _is_rule(name: Any) -> bool:
 
 _RULE_FILES = sorted({file.stem for file in Path(__file__).with_name("rules").glob("[!_]*.py")} - {"rule"})
 _COUNT = Must("a positive integer", _is_count)
-Size = Annotated[float, Must("a finite number, 0 or more", _is_size)]
+Magnitude = Annotated[float, Must("a finite number, 0 or more", _is_size)]
 
 
 @dataclass(frozen=True)
 class Options:
-    lr: Size = 1e-3
-    scale: Size = 1.0
+    lr: Magnitude = 1e-3
+    scale: Magnitude = 1.0
     betas: Annotated[tuple[float, float], Must("two numbers in [0, 1)", _are_betas)] = (0.9, 0.999)
-    eps: Size = 1e-6
-    weight_decay: Size = 0.0
+    eps: Magnitude = 1e-6
+    weight_decay: Magnitude = 0.0
     moments: Literal["param", "fp32", "bf16", "8bit"] = "param"
     allow_tf32: bool = False
     # The rest has no meaning for plain AdamW.
@@ -65,7 +65,7 @@ class Options:
     rule: Annotated[str, Must(" or ".join(_RULE_FILES), _is_rule)] = "adam"
     orthogonal_rms: Annotated[float, Must("a finite number above 0", lambda x: _is_size(x) and x > 0)] = 0.25
     residual: bool = False
-    residual_scale: Size = 0.25
+    residual_scale: Magnitude = 0.25
     residual_share: Annotated[float, Must("a fraction in (0, 1]", lambda x: _is_size(x) and 0 < x <= 1)] = 1.0
 
 

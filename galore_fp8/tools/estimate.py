@@ -22,7 +22,7 @@ from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.step import first_bases_passes, prefers_graph
 
-Parts = dict[str, int]
+Usage = dict[str, int]
 
 _BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
 _FULL_GRADIENTS = "full gradients of a refresh"
@@ -82,7 +82,7 @@ def model_without_data(config: Config) -> Architecture:
     return model_config(config, choice if isinstance(choice, int) else choice.vocab_size)
 
 
-def estimate(config: Config, model: Architecture) -> Parts:
+def estimate(config: Config, model: Architecture) -> Usage:
     """The bytes that each part holds on one GPU, at the moment when torch has reserved the most."""
     sizes = Sizes(config, model)
     held = dict(sizes.held)
@@ -111,7 +111,7 @@ def estimate(config: Config, model: Architecture) -> Parts:
     return {part: size for part, size in peak.items() if size} | {"cuBLAS and allocator": OVERHEAD}
 
 
-def _refreshing(sizes: Sizes, held: Parts, gradients: int, passing: Parts, optimizer: Parts) -> list[Parts]:
+def _refreshing(sizes: Sizes, held: Usage, gradients: int, passing: Usage, optimizer: Usage) -> list[Usage]:
     """The phases of a step that forms `gradients` bytes of full gradients."""
     full = {_FULL_GRADIENTS: gradients}
     if sizes.config.train.micro_batches(1) > 1:
@@ -128,7 +128,7 @@ def _full_gradients(sizes: Sizes, parts: int) -> int:
     return sizes.weight * max(sum(size for _, size in run) for _, run in runs)
 
 
-def _forward_backward(sizes: Sizes) -> Parts:
+def _forward_backward(sizes: Sizes) -> Usage:
     """What a micro-batch holds at the turn from forward to backward."""
     config, model = sizes.config, sizes.model
     tokens, layer = config.train.micro_batch_size * config.train.seq_len, _saved_per_token(sizes)

@@ -127,3 +127,12 @@ def test_fsdp_keeps_no_copies_of_the_weights_whatever_is_asked():
         total(*BASE.split(), "parallel=fsdp", f"train.reuse_weights={x}") for x in ("true", "false")
     )
     assert asked == declined
+
+
+def test_it_says_which_presets_and_ranks_fit_a_card(capsys):
+    assert main(["estimate", "experiment=bench_7b", "--card", "60"]) == 0
+    rows = re.findall(r"^(optim=.*?) +([\d.]+) +(yes|no)$", capsys.readouterr().out, re.MULTILINE)
+    assert len(rows) == 6 and {fits for *_, fits in rows} == {"yes", "no"}
+    for choice, peak, fits in rows[::2]:
+        expected = total("experiment=bench_7b", *choice.split()) / 2**30
+        assert float(peak) == round(expected, 1) and (fits == "yes") == (expected < 59)

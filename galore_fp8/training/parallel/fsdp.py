@@ -48,7 +48,7 @@ class FullySharded(DataParallel):
         layer_of = {
             id(param): i for i, layer in enumerate(model.model.layers) for param in layer.parameters()
         }
-        self._parts: dict[int | None, list[_Part]] = {}
+        self._parts: dict[int | None, list[_RankShard]] = {}
         for weight in model.weights():
             if weight.role is not Role.OTHER:
                 is_matrix, layer = weight.role is Role.MATRIX, layer_of.get(id(weight.param))
@@ -70,7 +70,7 @@ class FullySharded(DataParallel):
                 len(coded),
             )
 
-    def _cut(self, weight: Weight, dim: int, layer: int | None, fp8: bool) -> "_Part":
+    def _cut(self, weight: Weight, dim: int, layer: int | None, fp8: bool) -> "_RankShard":
         size, ranks, rank = weight.shape[dim], self.world.size, self.world.rank
         if size < ranks:
             raise ValueError(
@@ -80,7 +80,7 @@ class FullySharded(DataParallel):
         lengths = [size // ranks + (each < size % ranks) for each in range(ranks)]
         in_fp8 = fp8 and size % (BLOCK * ranks) == 0 and weight.shape[1 - dim] % BLOCK == 0
         place = (weight.shape, dim, sum(lengths[:rank]), lengths[rank])
-        return _Part(*place, self, weight.param, lengths, layer, in_fp8)
+        return _RankShard(*place, self, weight.param, lengths, layer, in_fp8)
 
     @contextlib.contextmanager
     def _weights_at_rest(self) -> Iterator[None]:
@@ -127,7 +127,7 @@ class FullySharded(DataParallel):
             total += received[: total.shape[0], : total.shape[1]]
 
     @torch.no_grad()
-    def _quantize(self, parts: "list[_Part]") -> None:
+    def _quantize(self, parts: "list[_RankShard]") -> None:
         """A shard of whole blocks has the codes and scales of the whole weight. The scales go at once."""
         if not parts:
             return
@@ -142,7 +142,7 @@ class FullySharded(DataParallel):
 
 
 @dataclass(eq=False)
-class _Part(Shard):
+class _RankShard(Shard):
     """The ranks' parts differ in length by one at most, and travel padded to the longest."""
 
     strategy: FullySharded
