@@ -291,7 +291,7 @@ class MatrixBucket(Bucket[Matrix]):
         if slot.steps and not steps:
             for stored in self._rule().tensors(slot.position).values():
                 stored.zero_()
-        slot.steps, slot.has_bases = steps, started
+        slot.steps, slot.has_bases = steps, started and self.projection.side != "none"
         slot.plan(self.group["update_proj_gap"])
         self._select_stripe(slice(slot.position, slot.position + 1), steps)
 
@@ -313,8 +313,9 @@ class MatrixBucket(Bucket[Matrix]):
         return self.rule
 
     def _new_rule(self, count: int, device: torch.device) -> Rule:
-        shape, shard = StackShape((count, *self.projection.moment_shape)), self.slots[0].weight.shard
-        shape.is_wide = shape[1] < shape[2] if shard is None else shard.dim == 1
+        shape, side = StackShape((count, *self.projection.moment_shape)), self.projection.side
+        rows, columns = self.slots[0].weight.shape
+        shape.is_wide = side == "left" or (side == "none" and rows < columns)
         return RULES[self.group["rule"]](shape, self.storage, device)
 
     def _select_stripe(self, span: slice, steps_done: int) -> None:

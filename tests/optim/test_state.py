@@ -44,6 +44,14 @@ def test_resumes_bit_for_bit(real_device, options, stop, transfer):
     assert_same(everything(*second), everything(*first))
 
 
+def test_a_full_rank_state_brings_no_bases_to_measure():
+    model, optimizer = build(rank="full", rule="muon")
+    train(model, optimizer, [0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    backward(model, 1)
+    assert optimizer.energy_kept() is None
+
+
 def test_loading_restores_the_rate_and_a_scheduler_still_reaches_it():
     model, optimizer = build(lr=0.5)
     optimizer.load_state_dict(build(lr=0.125)[1].state_dict())

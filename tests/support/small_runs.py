@@ -101,10 +101,11 @@ def joined(run, tensors):
 
 
 def decoded_state(run):
-    """The whole weights, moments and bases, with any 8-bit moments as floats."""
+    """The whole weights, moments and bases, with any 8-bit moments of Adam's as floats."""
     state = local_state(run)
     for name, _ in run.model.named_parameters():
-        if coded := [state.pop(key) for key in list(state) if key.startswith(f"{name}/") and "_v1" in key]:
+        keys = [key for key in state if key.startswith(f"{name}/exp_avg") and "_v1" in key]
+        if coded := [state.pop(key) for key in keys]:
             state[f"{name}/exp_avg"], state[f"{name}/exp_avg_sq"] = Moments(*coded).to_float()
     return joined(run, state)
 

@@ -20,7 +20,11 @@ Rotation = Callable[[Tensor, int], Tensor]
 
 
 class StackShape(tuple[int, ...]):
-    """[n, a, b]. Its sizes cannot say whether the matrices are wide, since they may be a rank's slices."""
+    """[n, a, b], where a and b may be those of a rank's slices.
+
+    Attributes:
+        is_wide: b is the longer side of the whole matrices, and the one that FSDP cuts. Otherwise a is.
+    """
 
     is_wide = False
 

@@ -16,6 +16,7 @@ UNEVEN = {"model.intermediate_size": 45}
 VARIANTS = {
     "projected": {},
     "full": FULL,
+    "adam": {"optim.rule": "adam"},
     "adamw": {"optim.method": "adamw"},
     "svd": FULL | {"optim.refresh": "svd", "optim.cohorts": 1},
     "residual": FULL | {"optim.residual": True, "optim.carry_moments": True},

@@ -27,6 +27,7 @@ STOCHASTIC = {
     "optim.schedule": "cosine", "guard.spike_factor": 2.0,
 }  # fmt: skip
 ADAM = {"optim.rule": "adam"}
+MUON = {"optim.rule": "muon", "optim.rank": "full", "model.intermediate_size": 45}  # cut unevenly
 SHALLOW = {"model.num_hidden_layers": 1}
 EXACT = {
     (0, "fp8"): STOCHASTIC | {"precision": "fp8"},
@@ -36,6 +37,7 @@ EXACT = {
     (2, "ddp"): STOCHASTIC | DDP,
     (2, "fsdp"): STOCHASTIC | FSDP | ADAM,
     (2, "fsdp adamw"): STOCHASTIC | FSDP | {"optim.method": "adamw"},
+    (2, "fsdp muon"): STOCHASTIC | FSDP | MUON,
 }
 
 
@@ -71,28 +73,34 @@ def test_resuming_is_bit_exact(exact, name):
 
 # Each loads what the one before it saved, and takes two more steps.
 JOURNEY = [(2, FSDP), (2, DDP), (4, FSDP), (2, FSDP), (0, FSDP), (0, DDP), (0, FSDP)]
-STORAGES = {"fp32": {"optim.moments": "fp32"}, "8bit": ADAM | {"optim.moments": "8bit"}}
+FLOATS = {
+    "default": {},
+    "muon": MUON,
+    # R is square, so its shape does not say which way its lines run.
+    "square muon": MUON | {"optim.rank": 32, "optim.proj_type": "left"},
+}
+CODED = {"8-bit adam": ADAM | {"optim.moments": "8bit"}, "8-bit muon": MUON | {"optim.moments": "8bit"}}
 
 
 def travel(home, legs):
     results = []
     for leg in legs:
         results.append({})
-        for storage in STORAGES:
-            run = small_run(SHALLOW | JOURNEY[leg][1] | STORAGES[storage])
-            store = Checkpoints(home / storage, run.parallel)
+        for name, settings in (FLOATS | CODED).items():
+            run = small_run(SHALLOW | JOURNEY[leg][1] | settings)
+            store = Checkpoints(home / name, run.parallel)
             if saved := store.latest():
                 store.restore(saved)
             loaded = decoded_state(run)
             taken = losses(Stepper(run), [2 * leg + 1, 2 * leg + 2])
             store.save(2 * leg + 2, {})
             store.wait()
-            results[-1][storage] = {"loaded": loaded, "losses": taken, "saved": decoded_state(run)}
+            results[-1][name] = {"loaded": loaded, "losses": taken, "saved": decoded_state(run)}
     return results
 
 
-def stay():
-    return losses(Stepper(small_run(SHALLOW)), range(1, 2 * len(JOURNEY) + 1))
+def stay(name):
+    return losses(Stepper(small_run(SHALLOW | FLOATS[name])), range(1, 2 * len(JOURNEY) + 1))
 
 
 @pytest.fixture(scope="module")
@@ -102,21 +110,25 @@ def journey(tmp_path_factory):
     return [leg for legs in stages for leg in run_ranks(JOURNEY[legs[0]][0], travel, home, legs)[0]]
 
 
+@pytest.mark.parametrize("name", FLOATS)
 @pytest.mark.parametrize("leg", range(1, len(JOURNEY)))
-def test_a_checkpoint_loads_under_other_ranks_and_strategies(journey, leg):
-    assert_identical(journey[leg]["fp32"]["loaded"], journey[leg - 1]["fp32"]["saved"])
+def test_a_checkpoint_loads_under_other_ranks_and_strategies(journey, leg, name):
+    assert_identical(journey[leg][name]["loaded"], journey[leg - 1][name]["saved"])
 
 
+@pytest.mark.parametrize("name", CODED)
 @pytest.mark.parametrize("leg", range(1, len(JOURNEY)))
-def test_8_bit_moments_cross_shardings_within_their_rounding(journey, leg):
-    loaded, saved = journey[leg]["8bit"]["loaded"], journey[leg - 1]["8bit"]["saved"]
+def test_8_bit_moments_cross_shardings_within_their_rounding(journey, leg, name):
+    loaded, saved = journey[leg][name]["loaded"], journey[leg - 1][name]["saved"]
     assert loaded.keys() == saved.keys()
     # v has at least 3 bits of mantissa. Only a change of the shards' bounds rounds at all.
+    # Muon's codes never change, since no line is cut.
     for key, tensor in saved.items():
         limit = 2**-4 if "/exp_avg" in key and leg < 5 else 0
-        assert (loaded[key] - tensor).norm() <= limit * tensor.norm(), key
+        assert (loaded[key].float() - tensor).norm() <= limit * tensor.float().norm(), key
 
 
-def test_a_run_that_changes_ranks_all_the_time_has_the_losses_of_one_that_stays(journey):
-    moved = [loss for leg in journey for loss in leg["fp32"]["losses"]]
-    assert moved == pytest.approx(run_ranks(0, stay)[0], abs=1e-4)
+@pytest.mark.parametrize("name", ["default", "muon"])
+def test_a_run_that_changes_ranks_all_the_time_has_the_losses_of_one_that_stays(journey, name):
+    moved = [loss for leg in journey for loss in leg[name]["losses"]]
+    assert moved == pytest.approx(run_ranks(0, stay, name)[0], abs=1e-4)
