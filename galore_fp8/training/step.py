@@ -12,6 +12,8 @@ from torch import Tensor
 from galore_fp8.data.batch import Batch
 from galore_fp8.errors import BatchError
 from galore_fp8.ops.weight import watching_underflow
+from galore_fp8.optim.rules import RULES
+from galore_fp8.optim.rules.adam import Adam
 from galore_fp8.training.build import Run, learning_rate, summed_loss
 from galore_fp8.training.config import Config
 from galore_fp8.training.evaluation import mean_loss
@@ -211,7 +213,7 @@ class Stepper:
 def first_bases_passes(config: Config, width: int) -> int:
     """The fewest replays for which one's full gradients fit where the moments, or a cohort's, will be."""
     optim = config.optim
-    moments = 1 if optim.moments == "8bit" or optim.rule == "orthogonal" else 2
+    moments = 2 if issubclass(RULES[optim.rule], Adam) and optim.moments != "8bit" else 1
     rank = optim.rank_for(width)
     return max(
         2, min(optim.cohorts, math.ceil(width / (moments * (rank if isinstance(rank, int) else width))))

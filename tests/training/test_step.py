@@ -10,7 +10,7 @@ from galore_fp8.training import device as device_module
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build, describe, learning_rate
 from galore_fp8.training.evaluation import validation_loss
-from galore_fp8.training.step import Stepper
+from galore_fp8.training.step import Stepper, first_bases_passes
 from tests.support.runs import small_config
 
 WIDE = ["model.hidden_size=256", "model.intermediate_size=384", "optim.rank=64", "train.seq_len=64"]
@@ -25,6 +25,15 @@ def take_steps(config, count=None):
 
 def plain_loss(model, batch):
     return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+
+@pytest.mark.parametrize(
+    "rule, moments, passes",
+    [("adam", "param", 2), ("adam", "8bit", 4), ("orthogonal_adam", "param", 2), ("muon", "param", 4)],
+)
+def test_the_first_full_gradients_fit_where_the_moments_will_be(tmp_path, rule, moments, passes):
+    settings = [f"optim.rule={rule}", f"optim.moments={moments}", "optim.rank=8", "optim.cohorts=8"]
+    assert first_bases_passes(small_config(tmp_path, *settings), width=32) == passes
 
 
 def test_adamw_steps_follow_torchs_in_fp64(tmp_path):
