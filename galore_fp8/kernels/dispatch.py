@@ -1,4 +1,4 @@
-"""The one place that chooses among the Hopper kernels, the portable kernels and the references."""
+"""What each device can run: the Hopper kernels, the portable kernels or the references."""
 
 import contextlib
 import enum

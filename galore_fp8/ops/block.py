@@ -23,7 +23,7 @@ from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup
 from galore_fp8.ops.operands import restore, save
 
 
-class Part(Protocol):
+class FusedPart(Protocol):
     """One pass through what follows a norm.
 
     Attributes:
@@ -132,7 +132,7 @@ def _input_forms(group: LinearGroup, *, rows: bool = True) -> Form:
 
 
 def add_norm_and(
-    part: Part,
+    part: FusedPart,
     hidden: Tensor,
     pending: Tensor | None,
     norm_weight: Tensor,
@@ -154,7 +154,7 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any,
         before: LinearGroup | None,
-        part: Part,
+        part: FusedPart,
         eps: float,
         hidden: Tensor,
         pending: Tensor | None,

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _LAUNCH_BOUND = 2**36
 
 
-class Moment:
+class Instant:
     """A point in the device's queue of work."""
 
     def __init__(self, device: torch.device) -> None:
@@ -35,7 +35,7 @@ class Moment:
         if self._event is not None:
             self._event.record()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Instant") -> float:
         """Waits until the device has come this far."""
         if self._event is None or earlier._event is None:
             return self._clock - earlier._clock
@@ -46,11 +46,11 @@ class Moment:
 class StepResult:
     """A step's numbers on their way to the host. Read them a step late, and the device never runs dry."""
 
-    def __init__(self, step: int, known: dict[str, float], values: dict[str, Tensor], start: Moment) -> None:
+    def __init__(self, step: int, known: dict[str, float], values: dict[str, Tensor], start: Instant) -> None:
         self.step, self._known, self._names, self._start = step, known, list(values), start
         stacked = torch.stack([value.float() for value in values.values()])
         self._values = stacked.to("cpu", non_blocking=True)  # torch pins the target of such a copy.
-        self.end = Moment(stacked.device)
+        self.end = Instant(stacked.device)
 
     def read(self) -> dict[str, float]:
         """Waits for this step alone: `seconds`, `lr`, `bytes_sent`, `loss`, `grad_norm`, `applied`, ..."""
@@ -77,7 +77,7 @@ class Stepper:
         self._loss, self._count = torch.zeros((), device=device), torch.ones((), device=device)
         self._graphs: Graphs | None = None
         self._full_gradients: FullGradients | None = None
-        self._last_end: Moment | None = None
+        self._last_end: Instant | None = None
         self._weights = run.model.weights()
         self._needs_bases = run.config.optim.projected
         # Backward then adds in place from the start, so a resumed run's first step is like any other.
@@ -87,7 +87,7 @@ class Stepper:
 
     def __call__(self, step: int, *, diagnose: bool = False) -> StepResult:
         run, optimizer, config = self.run, self.run.optimizer, self.run.config
-        start = self._last_end or Moment(run.world.device)
+        start = self._last_end or Instant(run.world.device)
         self._load(step)
         if self._needs_bases:
             passes = first_bases_passes(config, run.model_config.hidden_size)

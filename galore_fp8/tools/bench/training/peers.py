@@ -22,7 +22,7 @@ from galore_fp8.tools.bench.training.jobs import Job
 from galore_fp8.training.build import learning_rate, model_config, start_world
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.device import limit_memory
-from galore_fp8.training.step import Moment
+from galore_fp8.training.step import Instant
 
 # The second step is the first that has the optimizer's state beside its activations.
 _WARM_UP_STEPS = 2
@@ -45,13 +45,13 @@ def measure(job: Job) -> BenchRow:
         trainer.find_gradients()
         trainer.update()
 
-    moments = [Moment(trainer.device)]
+    instants = [Instant(trainer.device)]
     end = time.perf_counter() + (FEWEST_SECONDS if trainer.device.type == "cuda" else 0.0)
-    while len(moments) <= job.steps or time.perf_counter() < end:
+    while len(instants) <= job.steps or time.perf_counter() < end:
         loss = trainer.find_gradients()
         trainer.update()
-        moments.append(Moment(trainer.device))
-    plain = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(moments)]
+        instants.append(Instant(trainer.device))
+    plain = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(instants)]
     if not loss.isfinite():
         raise FloatingPointError("the loss is not finite")
 
@@ -64,13 +64,13 @@ def measure(job: Job) -> BenchRow:
 def train(job: Job) -> BenchRow:
     trainer, config = _Trainer(job), job.config
     trainer.make_optimizer()
-    moments = [Moment(trainer.device)]
+    instants = [Instant(trainer.device)]
     for step in range(1, config.train.steps + 1):
         trainer.load(trainer.loader.batch(step - 1))
         trainer.find_gradients()
         trainer.update(step)
-        moments.append(Moment(trainer.device))
-    seconds = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(moments)]
+        instants.append(Instant(trainer.device))
+    seconds = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(instants)]
     held = memory(trainer.device)
     return whole_run(trainer.batch[..., 1:].numel(), seconds, trainer.validation_loss()) | held
 
