@@ -74,14 +74,17 @@ def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -
 
     Args:
         skip: Modules to leave, with all inside them. Each is one or more whole parts of a dotted name:
-            `"lm_head"`, `"layers.0"`, `"mlp.down_proj"`.
+            `"layers.0"`, `"mlp.down_proj"`. `"lm_head"` is also what `get_output_embeddings()` gives.
     """
     patterns = [skip] if isinstance(skip, str) else list(skip)
     named, listed = list(model.named_modules(remove_duplicate=False)), list_weights(model)
     skipped = {weight.module for weight in listed if weight.role is Role.ROUTER}
     for pattern in patterns:
         matches = {module for name, module in named if f".{pattern}." in f".{name}."}
-        if not matches and pattern != "lm_head":
+        if pattern == "lm_head":
+            heads = (getattr(module, "get_output_embeddings", lambda: None)() for _, module in named)
+            matches |= {head for head in heads if isinstance(head, nn.Module)}
+        elif not matches:
             raise ValueError(f"skip names {pattern!r}, which is no module of {type(model).__name__}")
         skipped |= {inner for module in matches for inner in module.modules()}
     layers = {module for _, module in named if is_standard_linear(module)}

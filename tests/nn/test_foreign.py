@@ -122,3 +122,17 @@ def test_so_is_an_mlp_whose_name_does_not_say_so():
     model = nn.ModuleDict({"layers": nn.ModuleList([block]), "lm_head": nn.Linear(8, 8)})
     with pytest.warns(UserWarning, match=r"2 layers, such as layers\.0\.fc1"):
         galore_param_groups(model, 4)
+
+
+def test_an_output_head_of_another_name_is_left_too():
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=32, **sizes))
+    head = model.get_output_embeddings()
+    if hasattr(model, "lm_head"):  # Its name depends on the version of transformers.
+        model.embed_out, model.get_output_embeddings = head, lambda: head
+        del model.lm_head
+    convert_to_fp8(nn.ModuleDict({"wrapped": model}))
+    assert [module for module in model.modules() if type(module) is nn.Linear] == [head]
+    assert type(convert_to_fp8(model, skip=()).get_output_embeddings()) is FP8Linear
