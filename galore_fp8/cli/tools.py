@@ -20,7 +20,9 @@ from galore_fp8.training.folder import RECORD, read_run
 # For smoke it stands in for the tokenizer's size, which only reading the data would tell.
 _USUAL_VOCABULARY = 32_000
 _CONTEXT_GIB = 1  # what CUDA itself takes of a card
-_SOURCE_KEYS = ("path", "text_column", "columns", "encoding", "sample_by", "name", "revision", "streaming")
+_SOURCE_KEYS = (
+    "path", "text_column", "columns", "encoding", "strict", "sample_by", "name", "revision", "streaming",
+)  # fmt: skip
 # eval's settings: the config keys of training that bear on a model's loss.
 _EVAL_KEYS = (
     *(f"data.{name}" for name in (*_SOURCE_KEYS, "special_tokens", "cache_dir", "mask_documents")),

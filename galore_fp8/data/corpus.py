@@ -377,10 +377,10 @@ def _tokenized(
     key, reading = [keys, cache_key(choice), split, streaming], [options.encoding, options.columns]
     # Format 2 holds what its readers guessed, so it serves only the settings of the runs that began on it.
     earlier = None if options.markers or any(reading) else cache.find("tokens", key, version=2)
-    folder, built = earlier or cache.entry("tokens", [*key, *reading, options.markers], build)
+    folder, built = earlier or cache.entry("tokens", [*key, *reading, options.markers, options.strict], build)
     skipped, where = built.get("skipped", "an uncounted number of"), " at its start" if streaming else ""
-    log = logger.warning if skipped else logger.info
-    log("%s: skipped %s null or blank records%s", label, skipped, where)
+    if skipped:
+        logger.warning("%s: skipped %s null or blank records%s", label, skipped, where)
 
     data = content = built["content"]
     if streaming:  # A broken line far into a stream gets mended, and the run must then go on.

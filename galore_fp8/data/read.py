@@ -38,11 +38,13 @@ _SUFFIXES = {
 }
 _SAMPLE_RECORDS = 200
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_CHATS_AND_IDS = {*CHAT_COLUMNS, "input_ids"}
 _CHAT_PAIRS = ({"prompt", "completion"}, {"instruction", "output"})
 _PREFERENCES = ({"chosen", "rejected"}, {"prompt", "completion", "label"})
 _NUMBER = re.compile(r"[\W\d_]*|[\d.]+e[-+]?\d+|true|false|null|nan|n/?a", re.IGNORECASE)  # or a date, a flag
-_PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[^\x00-\x7f]")  # two words, or a script that may lack spaces
+# Two words, or a script without spaces: Thai to Burmese, Khmer, Japanese and Chinese.
+_PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")
+_FILE_NAME = re.compile(r".{0,250}\w\.[A-Za-z]\w{1,3}")
+_QUOTED = re.compile(r'"([^"]|"")*+"')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between records
 _ONE_COLUMN = "\x1f"  # a separator that text lacks: with one column, commas may well be unquoted
 _TOP_LINES = 50  # in which a header is looked for
@@ -59,6 +61,7 @@ class ReadOptions:
     sample_by: str = "document"
     encoding: str | None = None
     columns: Sequence[str] | None = None
+    strict: bool = True
     special_tokens: str = "tokens"
 
     def __post_init__(self) -> None:
@@ -187,10 +190,12 @@ def _text_column(rows: list[dict[str, Any]], wanted: str | None, where: str) -> 
         values = {name: [row[name] for row in rows if row.get(name)] for name in names}
         nested = {name for name in names if any(isinstance(value, list | dict) for value in values[name])}
         # Beside a chat, token ids or longer lists of text, a lone column of strings only describes them.
-        nested_chars = math.inf if nested & _CHATS_AND_IDS else sum(_chars(values[name]) for name in nested)
+        ids = any(type(value) is list and type(value[0]) is int for name in nested for value in values[name])
+        described = ids or nested.intersection(CHAT_COLUMNS)
+        nested_chars = math.inf if described else sum(_chars(values[name]) for name in nested)
         strings = [name for name in names if 2 * sum(map(_is_words, values[name])) > len(values[name])]
         if len(strings) == 1 and _chars(texts := values[strings[0]]) > nested_chars:
-            matches = strings if len(names) == 1 or any(_PROSE.search(str(text)) for text in texts) else []
+            matches = strings if len(names) == 1 or any(map(_is_prose, map(str, texts))) else []
     if len(matches) != 1:
         raise ValueError(
             f"{where}: found no single column called {wanted or 'text'!r} among {names}; "
@@ -208,6 +213,10 @@ def _called(names: Iterable[str], wanted: str | None) -> list[str]:
 
 def _is_words(value: Any) -> bool:
     return isinstance(value, str) and not _NUMBER.fullmatch(value.strip())
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text)) and not _FILE_NAME.fullmatch(text)
 
 
 def _chars(value: Any, depth: int = 8) -> int:
@@ -380,8 +389,14 @@ def _csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
             with contextlib.suppress(ValueError):  # It is raised again when its line is reached.
                 collections.deque(reader, maxlen=0)
         except csv.Error:
-            line = start + reader.line_num
-            logger.warning("%s, line %d: not quoted as CSV is, so all quotes are kept as text", path, line)
+            where = f"{path}, line {start + reader.line_num}"
+            rest = itertools.islice(_lines(path, options), start, None)
+            if options.strict and _is_mostly_quoted(rest, len(header)):
+                raise ValueError(
+                    f"{where}: a quoted field is malformed, though others are quoted as in CSV; double the "
+                    "quotes inside it, or set data.strict=false to keep all quotes as text"
+                ) from None
+            logger.info("%s: not quoted as CSV is, so all quotes are kept as text", where)
             dialect["quoting"] = csv.QUOTE_NONE
 
     header = [name.strip() for name in header]
@@ -393,10 +408,10 @@ def _csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
                 f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "
                 f"text that holds {separator!r} or a line break must be in double quotes"
             )
-        if is_tsv and _could_be_several_rows(cells):
+        if is_tsv and options.strict and _could_be_several_rows(cells):
             raise ValueError(
                 f"{path}, line {line}: a quote opens here and closes some rows below; if these are one "
-                "field, name the file .csv, and if not, double the quotes and put their fields in quotes"
+                "field, set data.strict=false, and if not, double the quotes and put their fields in quotes"
             )
         if [cell.strip().removeprefix("\ufeff") for cell in cells] != header:  # Joined files repeat it.
             yield line, dict(zip(names, cells, strict=False))
@@ -426,8 +441,11 @@ def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, 
             if named or (not wanted and _names_chats(cells)):
                 if wanted or over_numbers or rivals <= (len(cells) == 1):
                     found.append((0, line, -len(cells), separator, cells))
-            elif over_numbers and not wanted and not rivals and all(len(c.split()) <= 3 for c in filled):
-                found.append((1, line, -len(cells), separator, cells))
+            elif over_numbers and not wanted and not rivals:
+                # Above text, several words may as well be the first document.
+                most = [1 if options.strict and _is_words(cell) else 3 for cell in below]
+                if all(len(cell.split()) <= words for cell, words in zip(cells, most, strict=True)):
+                    found.append((1, line, -len(cells), separator, cells))
     if not found:
         firsts = [rows[0] for rows in tables.values() if rows]
         line, cells = max(firsts, key=lambda row: len(row[1]), default=(1, []))
@@ -451,7 +469,17 @@ def _could_be_several_rows(cells: list[str]) -> bool:
     text = "\t".join(cells)
     lines = _filled(text.split("\n"))
     shapes = {(line.count("\t"), len(cells) == 1 or _is_words(line.partition("\t")[0])) for line in lines}
-    return len(lines) > 1 and len(shapes) == 1 and lines[0].count("\t") == len(cells) - 1 and '"' not in text
+    return len(lines) > 1 and len(shapes) == 1 and lines[0].count("\t") == len(cells) - 1
+
+
+def _is_mostly_quoted(lines: Iterable[str], width: int) -> bool:
+    """Whether half of the fields that open with a quote are whole, or go on below, as in CSV."""
+    balance = 0
+    for line in lines:
+        cells = line.rstrip("\n").split("\t")
+        opened = (cell for cell in cells if cell.startswith('"'))
+        balance += sum(1 if _QUOTED.fullmatch(cell) or len(cells) < width else -1 for cell in opened)
+    return balance >= 0
 
 
 def _rows(path: Path, lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Row]:

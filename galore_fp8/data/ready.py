@@ -190,6 +190,6 @@ def open_column(cache: Cache, source: Source, vocab_size: int, end: int) -> tupl
 
     folder, built = cache.entry("ids", [source.key(cache), options.encoding, vocab_size, end], build)
     length = (folder / "ids.bin").stat().st_size // np.dtype(dtype).itemsize
-    log = logger.warning if built["skipped"] else logger.info
-    log("%s: skipped %d null or blank records", source.label, built["skipped"])
+    if built["skipped"]:
+        logger.warning("%s: skipped %d null or blank records", source.label, built["skipped"])
     return [Span(folder / "ids.bin", dtype, 0, length)], built["content"]

@@ -1,5 +1,6 @@
 """What a `path` names: local files or a Hub dataset, by split, as shards that can be read one by one."""
 
+import collections
 import contextlib
 import dataclasses
 import glob
@@ -190,7 +191,7 @@ def _open_splits(path: str, options: ReadOptions) -> dict[str, Source]:
     if local.is_dir() and options.name:  # a clone of a Hub repository: its card defines the names
         return _load_dataset(str(local), options)
     if local.is_dir():
-        splits = _folder_splits(local)
+        splits = _folder_splits(local, options.strict)
     elif local.is_file():
         splits = {"train": [local]}
     elif local.exists():
@@ -229,9 +230,9 @@ def _glance(path: Path) -> str:
         return f"{path.stat().st_size}:{hashlib.sha256(file.read(_GLANCE)).hexdigest()}"
 
 
-def _folder_splits(folder: Path) -> dict[str, list[Path]]:
+def _folder_splits(folder: Path, strict: bool) -> dict[str, list[Path]]:
     """A folder's data files by split, or all as "train" if it is one of documents. Covers `save_to_disk`."""
-    files = _data_files(folder)
+    files = _data_files(folder, strict)
     splits: dict[str, list[Path]] = {}
     unnamed: list[Path] = []
     plain: set[str] = set()
@@ -248,12 +249,41 @@ def _folder_splits(folder: Path) -> dict[str, list[Path]]:
     if not unnamed and plain == splits.keys():
         return splits
     if "train" in plain and len(plain) > 1 and 2 * len(unnamed) < len(files):
-        logger.warning("skipping %d file(s) whose names give no split, such as %s", len(unnamed), unnamed[0])
+        _pass_over(unnamed, splits["train"], "whose names give no split", strict)
         return splits
-    # A folder of documents, of which some happen to be about a train or a test.
-    if held_out := splits.get("validation") or splits.get("test"):
-        logger.warning("%s is not taken for a split, but read with the rest of its folder", held_out[0])
+    # A folder of documents, of which some happen to be about a train or a test. But no story is a table, is
+    # called just "test", or differs from another's name by that word alone.
+    subjects = collections.Counter(map(_subject, files))
+    for file in splits.get("validation", []) + splits.get("test", []) if strict else []:
+        named_so = any(map(_split_named_outright, file.relative_to(folder).parts))
+        if named_so or format_by_name(file) != "text" or subjects[_subject(file)] > 1:
+            raise ValueError(
+                f"{file} is named as held-out data, but its folder is not one of splits; give data.path the "
+                "training files alone, as a list or a glob, or set data.strict=false to train on all"
+            )
     return {"train": files}
+
+
+def _subject(file: Path) -> frozenset[str]:
+    return frozenset(re.findall(r"[^\W_]+", file.name.lower())).difference(*_SPLIT_WORDS.values())
+
+
+def _pass_over(skipped: list[Path], kept: list[Path], why: str, strict: bool) -> None:
+    """Pictures, a script or a list of words may lie beside a corpus. More text may well be part of it."""
+
+    def is_text(file: Path) -> bool:
+        with file.open("rb") as stream:
+            return bool(format_by_name(file)) or b"\0" not in stream.read(1024)
+
+    if strict and kept:
+        readable = (file for file in skipped if file.is_file() and os.access(file, os.R_OK))
+        sizes = {file: file.stat().st_size for file in readable if is_text(file)}
+        if 10 * sum(sizes.values()) > sum(file.stat().st_size for file in kept if file.exists()):
+            raise ValueError(
+                f"{len(sizes)} file(s) {why}, such as {max(sizes, key=sizes.__getitem__)}, hold too much "
+                "text to pass over; give data.path a list or a glob, or set data.strict=false to skip them"
+            )
+    logger.warning("skipping %d file(s) %s, such as %s", len(skipped), why, skipped[0])
 
 
 def _split_named(name: str) -> str | None:
@@ -267,12 +297,12 @@ def _split_named_outright(name: str) -> str | None:
     return next((split for split, marks in _SPLIT_WORDS.items() if words and words <= marks), None)
 
 
-def _data_files(folder: Path) -> list[Path]:
+def _data_files(folder: Path, strict: bool) -> list[Path]:
     files: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         files += [Path(parent, name) for name in names if name[0] != "." and not _NOT_DATA.fullmatch(name)]
     known = sorted(filter(format_by_name, files)) or sorted(filter(holds_ids, files))
     if unknown := sorted(set(files) - set(known)):
-        logger.warning("skipping %d file(s) of unknown format, such as %s", len(unknown), unknown[0])
+        _pass_over(unknown, known, "of unknown format", strict)
     return known

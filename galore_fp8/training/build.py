@@ -21,6 +21,7 @@ from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import fit_to_data, load_on_all, open_once
 from galore_fp8.training.device import configure_torch, device_name, limit_memory, usable_precision
+from galore_fp8.training.folder import RunRecord
 from galore_fp8.training.parallel import DataParallel, FullySharded, Parallel, World, join_world
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,11 @@ logger = logging.getLogger(__name__)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # Rows of logits must be 16-byte aligned for the head's GEMMs to use the tensor cores well.
 _VOCAB_MULTIPLE = 8
+# The fields of an `Architecture` on which no weight's shape depends.
+_SHAPELESS = (
+    "rope_theta", "rope_scaling", "max_position_embeddings", "sliding_window", "layer_types", "rms_norm_eps",
+    "initializer_range",
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -73,13 +79,18 @@ def start_world(config: Config) -> World:
     return join_world(timeout_minutes=config.parallel.timeout_minutes)
 
 
-def build(config: Config, world: World | None = None, corpus: Corpus | None = None) -> Run:
+def build(
+    config: Config,
+    world: World | None = None,
+    corpus: Corpus | None = None,
+    sizes: Architecture | None = None,
+) -> Run:
     """A run at step 0. It touches no file of `run_dir`."""
     world = world or start_world(config)
     if corpus is None:
         corpus = load_on_all(config, world)
         config = fit_to_data(config, corpus, world.size)
-    sizes = model_config(config, corpus.vocab_size)
+    sizes = sizes or model_config(config, corpus.vocab_size)
     loader = corpus.train_loader(config.train.sequences(world.size), config.seed)
     precision = usable_precision(config.precision, world.device)
     limit_memory(world.device, config.train.memory_limit_gib)
@@ -136,10 +147,10 @@ def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
     return optimizer
 
 
-def model_config(config: Config, vocab_size: int) -> Architecture:
+def model_config(config: Config, vocab_size: int, resumed: RunRecord | None = None) -> Architecture:
     """The model's sizes, for a tokenizer of `vocab_size` entries."""
     if config.model.pretrained is not None:
-        sizes, source = open_once(config.model.pretrained).config, "that of model.pretrained"
+        sizes, source = _pretrained_sizes(config, resumed), "that of model.pretrained"
     else:
         values = {field.name: getattr(config.model, field.name) for field in dataclasses.fields(Architecture)}
         values["vocab_size"] = values["vocab_size"] or round_up(vocab_size, _VOCAB_MULTIPLE)
@@ -151,6 +162,25 @@ def model_config(config: Config, vocab_size: int) -> Architecture:
             f"{source} is {sizes.vocab_size}"
         )
     return sizes
+
+
+def _pretrained_sizes(config: Config, resumed: RunRecord | None) -> Architecture:
+    """The checkpoint's, with the keys that the user gave. A preset's do not count."""
+    model, keys = config.model, config.given().keys
+    names = [field.name for field in dataclasses.fields(Architecture) if f"model.{field.name}" in keys]
+    sizes = open_once(model.pretrained).config
+    if resumed and resumed.config.model.pretrained == model.pretrained:  # 0.1 recorded keys that it ignored.
+        sizes = resumed.model
+        names = [name for name in names if getattr(model, name) != getattr(resumed.config.model, name)]
+    elif model.vocab_size is None and {"vocab_size", "hidden_size", "initializer_range"} <= set(names):
+        names = []  # A copy of every setting, such as 0.1's config.yaml, has a preset's in these places.
+    for name in names:
+        if name not in _SHAPELESS and getattr(model, name) not in (None, getattr(sizes, name)):
+            raise ValueError(
+                f"model.{name}={getattr(model, name)} does not fit the weights of {model.pretrained}, "
+                f"which have {getattr(sizes, name)}; leave that key out"
+            )
+    return dataclasses.replace(sizes, **{name: getattr(model, name) for name in names if name in _SHAPELESS})
 
 
 def learning_rate(config: Config, step: int) -> float:

@@ -28,7 +28,9 @@ def find_run(config: Config, world_size: int) -> tuple[Path, Config]:
         stem = f"{config.precision}-{config.optim.method}-{_name_of(command, world_size)}"
         folders = (_RUNS / (stem if attempt == 1 else f"{stem}-{attempt}") for attempt in itertools.count(1))
         return next(folder for folder in folders if not (folder / RECORD).exists()), config
-    return folder, resumed_config(folder, command, values) if has_work(folder) else config
+    if has_work(folder):
+        config = _keeping_batch(folder, resumed_config(folder, command, values), world_size)
+    return folder, config
 
 
 def find_folder(command: Command, values: dict[str, Any], world_size: int) -> Path | None:
@@ -61,6 +63,30 @@ def resumed_config(
     kept = {key: value for key, value in before.keys.items() if key not in reset}
     config = config.given_by(Command(None if command.presets is None else old_presets | presets, kept | keys))
     return choose_defaults(config) if "optim.lr" in reset else config  # Only the record may say `pretrained`.
+
+
+def _keeping_batch(folder: Path, config: Config, world_size: int) -> Config:
+    """A step's text follows from the global batch. So other ranks share the recorded one among them."""
+    record, train = read_run(folder), config.train
+    before, batch = record.config.train, record.batch_size
+    keys = ("micro_batch_size", "grad_accum", "batch_size")
+    if any(getattr(train, key) != getattr(before, key) for key in keys):
+        return config
+    if (folder / RESULT).exists() and train.steps == before.steps:
+        return config
+    with contextlib.suppress(ValueError):
+        if train.sequences(world_size) == batch:
+            return config
+    share, rest = divmod(batch, world_size)
+    if rest:
+        other = train.micro_batch_size * world_size * max(1, share // train.micro_batch_size)
+        raise ValueError(
+            f"{folder} takes {batch} sequences a step, which {world_size} ranks cannot share; change NPROC, "
+            f"or give train.batch_size={other} train.grad_accum=null, which repeats or skips some text"
+        )
+    size = max(size for size in range(1, train.micro_batch_size + 1) if share % size == 0)
+    train = dataclasses.replace(train, micro_batch_size=size, grad_accum=None, batch_size=batch)
+    return dataclasses.replace(config, train=train).given_by(config.given())
 
 
 def _is_run_of(folder: Path, command: Command, values: dict[str, Any], world_size: int) -> bool:

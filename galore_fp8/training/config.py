@@ -93,6 +93,7 @@ class DataConfig:
     text_column: str | None = None
     columns: Names | None = None
     encoding: str | None = None
+    strict: bool = True
     special_tokens: Literal["tokens", "text"] = "tokens"
     tokenizer: str | None = None
     sample_by: Literal["document", "paragraph", "line"] = "document"
@@ -305,7 +306,7 @@ def choose_defaults(config: Config) -> Config:
     from_scratch = {"scale": config.optim.scale / widening}
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
     # An experiment's rank is for the low-rank presets, though it is composed after them all.
-    rank = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}
+    rank: dict[str, Any] = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}
     chosen = {name: value for name, value in (rates | rank).items() if f"optim.{name}" not in command.keys}
     optim = dataclasses.replace(config.optim, **chosen, width_exponent=0.0)  # It is applied once.
     return dataclasses.replace(config, optim=optim).given_by(command)

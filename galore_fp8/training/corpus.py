@@ -101,9 +101,8 @@ def _load(
 
     most = None
     if not resumed and _is_open(config, "seq_len"):
-        most = (
-            model if model.pretrained is None else open_once(model.pretrained).config
-        ).max_position_embeddings
+        own = model.pretrained is None or "model.max_position_embeddings" in config.given().keys
+        most = (model if own else open_once(model.pretrained).config).max_position_embeddings
     corpora = [load_source(source, max_seq_len=most) for source in sources]
     if config.data.mix is None:
         return corpora[0]

@@ -43,6 +43,7 @@ FORMER_VALUES: dict[str, Any] = {
     "data.encoding": None,
     "data.mix": None,
     "data.special_tokens": "text",
+    "data.strict": False,
     "data.train_on": "assistant",
     "train.epochs": None,
     "model.model_type": "llama",
@@ -120,6 +121,8 @@ def write_run(folder: Path, record: RunRecord) -> None:
     fields = dataclasses.asdict(record) | {"config": record.config.to_dict()}
     fields["model"] = fields.pop("sizes")
     write_json(folder / RECORD, {"version": VERSION, **fields})
+    if record.config.model.pretrained is not None:  # Whoever repeats the run from this file gives every key.
+        fields["config"]["model"] |= fields["model"]
     write_text(folder / CONFIG, yaml.safe_dump(fields["config"], sort_keys=False, allow_unicode=True))
 
 
@@ -143,11 +146,6 @@ def has_work(folder: Path) -> bool:
     return resumable or (folder / RESULT).exists()
 
 
-def highest_sound_loss(start_loss: float) -> float:
-    """Batches differ, and a rate that warms up again costs some tenths, but neither comes near this."""
-    return start_loss + max(2.0, start_loss / 2)
-
-
 def divergence(folder: str | Path) -> str | None:
     """Why the run's newest weights are ruined, or None if nothing says so."""
     record = read_run(folder)
@@ -163,7 +161,8 @@ def divergence(folder: str | Path) -> str | None:
     if None in losses:
         return f"the loss is not finite at step {last['step']}"
     chance = math.log(record.sizes["vocab_size"])
-    limit = highest_sound_loss((first["step"] == 1 and first.get("loss")) or chance)
+    start = (first["step"] == 1 and first.get("loss")) or chance
+    limit = start + max(2.0, start / 2)  # Wider than the guard's, which has two losses of the same weights.
     if record.config.model.pretrained is not None:
         limit = min(limit, chance)
     # `val_loss` alone has seen the last update, but it also rises when a run learns its text by heart.

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,6 @@ from galore_fp8.models import Architecture, Decoder
 from galore_fp8.training.build import Run
 from galore_fp8.training.config import Config, GuardConfig
 from galore_fp8.training.device import GIB
-from galore_fp8.training.folder import highest_sound_loss
 from galore_fp8.training.parallel import World
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 # The length of the running mean that a spike is measured against, and the steps before it counts.
 _MEMORY = 20
 _LARGEST_WEIGHT = 2**16
+# The steps over which a high loss is averaged, to see how fast it comes down.
+_WINDOW = 100
 
 
 class Guard:
@@ -31,12 +33,14 @@ class Guard:
         skipped: All steps skipped so far.
         streak: Non-finite steps in a row, up to the last one recorded.
         start_loss: Where the run began.
+        high: The latest losses, as far back as each is too high.
     """
 
     def __init__(self, config: GuardConfig, device: torch.device) -> None:
         self.config = config
         self.skipped = self.streak = 0
         self.start_loss: float | None = None
+        self.high: list[float] = []
         self._history = torch.zeros(2, device=device)  # The running mean of the loss, and its steps.
 
     def admit(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
@@ -56,6 +60,8 @@ class Guard:
         self.streak = 0 if finite else self.streak + 1
         if step == 1 and finite:
             self.start_loss = max(loss, self.start_loss or 0)
+        if finite:
+            self.high = [*self.high, loss] if self.judge(loss) else []
         if not applied:
             self.skipped += 1
             reason = "a loss spike" if finite else "not finite"
@@ -67,9 +73,18 @@ class Guard:
         """Why weights that give this loss are ruined, or None."""
         if not math.isfinite(loss):
             return "the loss is not finite"
-        if self.start_loss is not None and loss > highest_sound_loss(self.start_loss):
+        # Batches differ, and a rate that warms up again costs some tenths.
+        if self.start_loss is not None and loss > self.start_loss + max(1.0, self.start_loss / 4):
             return f"the loss has risen from {self.start_loss:.3g} to {loss:.5g}"
         return None
+
+    def stuck(self, steps_left: int) -> bool:
+        """Once a window: whether the loss has been too high for two, and at its pace will end so."""
+        if len(self.high) < 2 * _WINDOW:
+            return False
+        earlier, self.high = self.high[:_WINDOW], self.high[_WINDOW:]
+        before, now = statistics.fmean(earlier), statistics.fmean(self.high)
+        return self.judge(now - max(0, before - now) * (steps_left / _WINDOW + 1)) is not None
 
     @property
     def last_chance(self) -> bool:

@@ -50,6 +50,7 @@ def train(config: Config) -> Row | None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(explain_out_of_memory(config))
         world.from_main(lambda: stack.enter_context(claim(folder)))
+        stack.enter_context(resume.naming_run_dir(folder, config))
         resumed = world.from_main(lambda: has_work(folder))
         corpus = load_on_all(config, world, resumed)
         asked, config = (
@@ -59,7 +60,7 @@ def train(config: Config) -> Row | None:
         record, last_good = world.from_main(lambda: resume.plan_run(config, corpus, world.size, folder))
         require_room(config, record.model, world)
 
-        run = build(config, world, corpus)
+        run = build(config, world, corpus, record.model)
         checkpoints = Checkpoints(folder / CHECKPOINTS, run.parallel, keep=config.checkpoint.keep)
         saved = checkpoints.latest(up_to=last_good)
         start = world.from_main(lambda: resume.starting_step(folder, config, saved.step if saved else 0))
@@ -141,26 +142,32 @@ class _Training:
                     monitor.catch_up()
                     self._save(step - 1, self._ruin(None))
                 raise
-            last, signal = step == train.steps, stop.requested()
+            last, signal, stuck = step == train.steps, stop.requested(), guard.stuck(train.steps - step)
 
             val_loss = None
             if last or _every(train.eval_every, step):
                 val_loss = self._validate()
                 self._sample(step)
             save_due = saving.enabled and (save_due or _every(saving.every, step))
-            if val_loss is not None or last or signal or save_due or guard.last_chance:
+            if val_loss is not None or last or signal or stuck or save_due or guard.last_chance:
                 monitor.catch_up(val_loss)
             if guard.exhausted:
                 place = first_non_finite(self.run, stepper.forward_backward)
-                ruin = f"{guard.streak} steps in a row were not finite, up to step {step}"
-                self._record(step, ruin)
-                raise TrainingError(f"{ruin}; the first bad value is in {place}")
+                cause = f"{guard.streak} steps in a row were not finite, up to step {step}"
+                self._record(step, cause)
+                raise TrainingError(f"{cause}; the first bad value is in {place}")
 
+            # Judging costs an evaluation, so a save that has had to wait first wants a sign of recovery.
+            evaluated = val_loss is not None
+            may_save = save_due and (evaluated or not guard.high or _every(saving.every, step))
             if last:
-                self._end(step, val_loss)
-            elif signal and saving.enabled:
-                self._save(step, self._ruin(val_loss))
-            elif save_due and not guard.streak and not self._ruin(val_loss):  # Otherwise it waits.
+                finite = not guard.streak and math.isfinite(val_loss or 0)
+                self._end(step, self._ruin(val_loss) if finite else "the loss or its gradient is not finite")
+            elif (signal or stuck) and (ruin := self._ruin(val_loss)):
+                self._end(step, ruin)
+            elif (may_save or evaluated) and not guard.streak and (ruin := huge_weights(self.run)):
+                self._end(step, ruin)  # There is no way back from those.
+            elif saving.enabled and (signal or (may_save and not guard.streak and not self._ruin(val_loss))):
                 self._save(step, None)
                 save_due = False
             elif saving.enabled and step == start + 1:
@@ -203,10 +210,8 @@ class _Training:
             return self.guard.judge(val_loss)
         return ruin
 
-    def _end(self, step: int, val_loss: float | None) -> None:
+    def _end(self, step: int, ruin: str | None) -> None:
         self.monitor.flush()  # The run's result is its last row.
-        finite = not self.guard.streak and math.isfinite(val_loss or 0)
-        ruin = self._ruin(val_loss) if finite else "the loss or its gradient is not finite"
         self._save(step, ruin)
         if ruin:
             kept = "; its earlier result is as it was" if self.extending else ""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,13 +48,13 @@ def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> t
 
     Refuses if the folder holds the work of a different run.
     """
-    sizes, batch_size = model_config(config, corpus.vocab_size), config.train.sequences(world_size)
+    saved = read_run(folder) if has_work(folder) else None
+    sizes, batch_size = model_config(config, corpus.vocab_size, saved), config.train.sequences(world_size)
     facts = (dataclasses.asdict(sizes), corpus.identity, corpus.eos_token_id, batch_size)
     wanted = RunRecord(config, *facts, secrets.token_hex(6), config.given(), world_size)
-    if not has_work(folder):  # An attempt that saved nothing good gives up its place.
-        same = (folder / RECORD).exists() and (saved := read_run(folder)).config == config
-        return dataclasses.replace(wanted, wandb_id=saved.wandb_id) if same else wanted, 0
-    saved = read_run(folder)
+    if saved is None:  # An attempt that saved nothing good gives up its place.
+        same = (folder / RECORD).exists() and (attempt := read_run(folder)).config == config
+        return dataclasses.replace(wanted, wandb_id=attempt.wandb_id) if same else wanted, 0
     _check_same_run(folder, saved, wanted)
     start_loss = saved.start_loss or math.log(sizes.vocab_size)
     wanted = dataclasses.replace(wanted, wandb_id=saved.wandb_id, start_loss=start_loss)
@@ -95,6 +96,18 @@ def naming_optim_changes(folder: Path, config: Config) -> Iterator[None]:
         raise ValueError(
             f"{folder} holds the state of a different optimizer ({'; '.join(causes)}); choose another run_dir"
         ) from error
+
+
+@contextlib.contextmanager
+def naming_run_dir(folder: Path, config: Config) -> Iterator[None]:
+    """A reader's advice adds a key to the command, which would then mean a new run."""
+    try:
+        yield
+    except ValueError as error:
+        advises = re.search(r"data\.(encoding|columns|text_column|strict)\b", str(error))
+        if advises and config.run_dir is None and has_work(folder):
+            error.args = (f"{error}; to go on with this run, add run_dir={folder} too",)
+        raise
 
 
 def begin_run(folder: Path, record: RunRecord, asked: Config, corpus: Corpus, step: int) -> RunRecord:

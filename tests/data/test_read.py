@@ -230,6 +230,25 @@ def test_tsv_has_no_quoting_where_its_quotes_are_not_csv_quotes(tmp_path):
     assert read(write(tmp_path, "a.tsv", content)) == documents
 
 
+def test_unclear_quotes_are_read_on_request_and_only_then(tmp_path):
+    for rows, documents in [('1\t"a"\n2\t"b" c', ['"a"', '"b" c']), ('1\t"a\n2\tb"', ["a\n2\tb"])]:
+        path = write(tmp_path, "a.tsv", f"id\ttext\n{rows}\n")
+        assert read(path, strict=False) == documents
+        with pytest.raises(ValueError, match=r"data\.strict=false"):
+            read(path)
+
+
+def test_prose_needs_no_spaces(tmp_path):
+    assert read(write(tmp_path, "a.jsonl", jsonl(["鲸鱼来了", "你好"], "body"))) == ["鲸鱼来了", "你好"]
+
+
+def test_nothing_is_said_of_skipping_where_nothing_is_skipped(tmp_path, caplog):
+    with caplog.at_level("INFO", "galore_fp8"):
+        for path in (write(tmp_path, "a.txt", "a cat"), "random:9"):
+            load_corpus(path, seq_len=1, validation_fraction=0)
+    assert "skipped" not in caplog.text
+
+
 def test_text_column_chooses(tmp_path):
     path = write(tmp_path, "a.jsonl", '{"text": "no", "Body": "yes"}\n')
     assert read(path, text_column="body") == ["yes"]
@@ -257,6 +276,13 @@ FAULTS = {
     "stray.tsv": ('id\ttext\n1\t"One\n2\ttwo\n3\tthree"\n', "line 2: a quote opens here"),
     "stray_first.tsv": ('text\tlabel\n"One\t1\ntwo\t0\nthree"\t1\n', "line 2: a quote opens here"),
     "stray_alone.tsv": ('text\n"One\ntwo\nthree"\n', "line 2: a quote opens here"),
+    "stray_doubled.tsv": ('id\ttext\n1\t"a b\n2\tc "" d\n3\te f"\n', "line 2: a quote opens here"),
+    "one_bad.tsv": ('id\ttext\n1\t"a ""b"""\n2\t"c" d\n', "line 3: .*data.strict=false"),
+    "one_bad_below.tsv": ('text\tid\n"a\nb"\t1\n"c" d\t2\n', "line 4: .*data.strict=false"),
+    "tokens.jsonl": ('{"title": "A short title", "tokens": [1, 2, 3]}\n' * 2, r"\['title', 'tokens'\]"),
+    "files.jsonl": ('{"file": "résumé1.pdf", "n": 3}\n{"file": "my 报告.pdf"}\n', r"\['file', 'n'\]"),
+    "names.jsonl": ('{"name": "Zoë", "n": 3}\n' * 2, r"\['name', 'n'\]"),
+    "reviews.csv": ("Good film,positive\nBad,0\n", "line 1: found no header.*data.columns"),
     "short.csv": ("id,text\n1,one\ntwo\n", "line 3: 1 fields under a header of 2"),
     "unclosed.jsonl": ('{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: invalid JSON"),
     "chat.jsonl": (

@@ -1,7 +1,6 @@
 """Folders, globs, `save_to_disk` and datasets."""
 
 import json
-import re
 
 import pytest
 
@@ -22,7 +21,7 @@ def test_a_folder_or_a_glob_of_text_files_equals_one_table(tmp_path, write_jsonl
     for index, text in enumerate(DOCUMENTS):
         (folder / ("more" if index > 2 else "") / f"{index}.txt").write_text(text + "\n")
     for stray in ("README.md", ".hidden.txt", "cover.png"):
-        (folder / stray).write_text("not part of the corpus")
+        (folder / stray).write_text("not part of the corpus" + "\0" * stray.endswith("png"))
     assert read(folder) == read(tmp_path / "my*" / "**" / "*.txt") == DOCUMENTS
     forms = [load_corpus(path, seq_len=1, validation_fraction=0) for path in (folder, write_jsonl(DOCUMENTS))]
     assert forms[0].identity == forms[1].identity
@@ -52,28 +51,43 @@ def test_a_story_about_a_train_is_not_a_split(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "train", "validation", "warning"),
+    ("names", "train", "validation", "refusal"),
     [
         ("train valid test vocab", "train", "valid", "no split, such as .*vocab"),
-        ("corpus valid test", "corpus test valid", None, "valid.txt is not taken for a split"),
+        ("corpus valid test", "corpus test valid", None, "valid.txt is named as held-out data"),
+        ("a b test", "a b test", None, "test.txt is named as held-out data"),
+        ("wiki wiki.test", "wiki.test wiki", None, "wiki.test.txt is named as held-out data"),
         ("train/a test/train_robbery dev/training_day", "train/a", "dev/training_day", None),
         ("tweet_eval/train tweet_eval/val tweet_eval/test", "tweet_eval/train", "tweet_eval/val", None),
         ("training_set/my_train training_set/my_dev", "training_set/my_train", "training_set/my_dev", None),
-        ("a the_test train_robbery", "a the_test train_robbery", None, "the_test.txt is not taken"),
-        ("api/a dev/a dev/b", "api/a dev/a dev/b", None, "dev/a.txt is not taken"),
-        ("dev_notes test_plan", "dev_notes test_plan", None, "dev_notes.txt is not taken"),
+        ("a the_test train_robbery", "a the_test train_robbery", None, None),
+        ("api/a dev/a dev/b", "api/a dev/a dev/b", None, "dev/a.txt is named"),
+        ("dev_notes test_plan", "dev_notes test_plan", None, None),
         ("test1 test2", "test1 test2", None, None),
     ],
 )
-def test_no_held_out_file_is_trained_on_in_silence(tmp_path, caplog, names, train, validation, warning):
+def test_no_held_out_file_is_trained_on_and_no_other_is_lost(tmp_path, names, train, validation, refusal):
     for name in names.split():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / f"{name}.txt").write_text(name)
+    if refusal:
+        with pytest.raises(ValueError, match=rf"{refusal}.*data\.path.*data\.strict=false"):
+            read(tmp_path)
     if validation:
-        assert splits(tmp_path) == (train.split(), [validation])
+        assert splits(tmp_path, strict=not refusal) == (train.split(), [validation])
     else:
-        assert read(tmp_path) == train.split()
-    assert re.search(warning, caplog.text) if warning else "WARNING" not in caplog.text
+        assert read(tmp_path, strict=not refusal) == train.split()
+
+
+@pytest.mark.parametrize("stray", ["more.tex", "more.txt"])
+def test_only_a_little_text_is_passed_over(tmp_path, write_jsonl, caplog, stray):
+    write_jsonl(VALIDATION, "set/valid.jsonl")
+    folder = write_jsonl(TRAIN, "set/train.jsonl").parent
+    (folder / stray).write_text("a note")
+    assert splits(folder) == (TRAIN, VALIDATION) and stray in caplog.text
+    (folder / stray).write_text(" ".join(TRAIN))
+    with pytest.raises(ValueError, match=f"{stray}, hold too much text"):
+        splits(folder)
 
 
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(tmp_path, write_jsonl):

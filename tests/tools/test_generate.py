@@ -141,7 +141,7 @@ def test_samples_reach_wandb_as_a_table_with_no_held_out_text_too(chat_model, tm
 
 
 def sample_under_each_strategy(folder):
-    model = {"model.pretrained": str(folder), "train.sample_prompts": ["sea"]}
+    model = {"model.pretrained": str(folder), "model.vocab_size": None, "train.sample_prompts": ["sea"]}
     return [Sampler(small_run(model | strategy), folder)() for strategy in (DDP, FSDP)]
 
 

@@ -97,6 +97,27 @@ def test_the_releases_run_resumes_under_its_command(way, preset, upgrade):
     assert list(Path("runs").glob("*/")) == ([] if way == "run_dir" else [folder])
 
 
+def test_a_readers_advice_leads_back_to_the_run():
+    Path("words.txt").write_bytes(Path("words.txt").read_text().encode("cp037"))
+    with pytest.raises(ValueError, match=rf"data\.encoding.*add run_dir={FOLDER} too$"):
+        train(load_config(COMMAND))
+    train(load_config([*COMMAND, "data.encoding=cp037", f"run_dir={FOLDER}"]))
+    assert [row["loss"] for row in read_metrics(FOLDER)] == pytest.approx(EXPECTED["losses"], abs=1e-5)
+
+
+def test_other_ranks_share_the_recorded_batch_unless_the_command_changes_it():
+    def batch(ranks, *overrides):
+        config = find_run(load_config([*COMMAND, f"run_dir={FOLDER}", *overrides]), ranks)[1]
+        return config.train.sequences(ranks)
+
+    recorded = read_run(FOLDER).batch_size
+    assert batch(1) == batch(2) == batch(recorded) == recorded
+    assert batch(2, "train.grad_accum=3") == 6 * RECORDED["train.micro_batch_size"]
+    with pytest.raises(ValueError, match=rf"3 ranks cannot share.*train\.batch_size={3 * recorded} "):
+        batch(3)
+    assert batch(3, f"train.batch_size={3 * recorded}", "train.grad_accum=null") == 3 * recorded
+
+
 def test_the_releases_run_resumes_from_python():
     train(Config.from_dict(nest(RECORDED)))
     assert_went_on_as_the_release_does(FOLDER)

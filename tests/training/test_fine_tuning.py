@@ -1,6 +1,7 @@
 """Runs that start from trained weights."""
 
 import dataclasses
+import json
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ import yaml
 from galore_fp8.cli.config import CONFIG_DIR, load_config
 from galore_fp8.cli.main import main
 from galore_fp8.models.hf import open_pretrained
+from galore_fp8.training.build import model_config
 from galore_fp8.training.command import find_run
 from galore_fp8.training.config import Config, ModelConfig, choose_defaults
 from galore_fp8.training.folder import read_metrics, read_run
@@ -52,10 +54,46 @@ def test_the_printed_config_has_the_rates_that_would_be_used(capsys):
     assert rates(Config.from_dict(yaml.safe_load(capsys.readouterr().out))) == (5e-5, 1)
 
 
-def test_the_loss_before_the_first_update_is_logged_once(tmp_path):
-    trained = train(small_config(tmp_path))
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "model")]) == 0
-    settings, folder = (f"model.pretrained={tmp_path}/model", f"run_dir={tmp_path}/tuned"), tmp_path / "tuned"
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A pretrained model, and the result of its run."""
+    home = tmp_path_factory.mktemp("base")
+    trained = train(small_config(home, "model.rope_theta=500"))
+    assert main(["export", str(home / "run"), str(home / "model")]) == 0
+    return home / "model", trained
+
+
+def test_a_given_key_is_applied_or_refused_and_a_presets_is_replaced(base, tmp_path):
+    model, own = f"model.pretrained={base[0]}", open_pretrained(base[0]).config
+    preset = load_config([model, "model=llama3_8b"])
+    assert model_config(preset, 1) == model_config(Config.from_dict(preset.to_dict()), 1) == own
+    with pytest.raises(ValueError, match=r"model\.hidden_size=64 does not fit .* have 32"):
+        model_config(load_config([model, "model.hidden_size=64"]), 1)
+
+    longer = ["model.rope_scaling={rope_type: linear, factor: 4}", "model.max_position_embeddings=8192"]
+    for steps in (1, 2):
+        train(small_config(tmp_path, model, *longer, f"train.steps={steps}"))
+    scaling = {"rope_type": "linear", "factor": 4}
+    wanted = dataclasses.replace(own, rope_scaling=scaling, max_position_embeddings=8192)
+    repeated = Config.from_dict(yaml.safe_load((tmp_path / "run/config.yaml").read_text()))
+    assert read_run(tmp_path / "run").model == model_config(repeated, 1) == wanted
+    assert read_metrics(tmp_path / "run")[0]["val_loss"] != pytest.approx(base[1]["val_loss"], abs=1e-6)
+
+
+def test_keys_that_the_release_ignored_stay_so_in_its_runs(base, tmp_path):
+    train(small_config(tmp_path, f"model.pretrained={base[0]}", "train.steps=1"))
+    record = json.loads((file := tmp_path / "run/run.json").read_text())
+    record["config"]["model"] |= {"rope_theta": 1e6, "hidden_size": 64}
+    file.write_text(json.dumps(record | {"version": 1, "command": None}))
+    ignored = (f"model.pretrained={base[0]}", "model.rope_theta=1e6", "model.hidden_size=64")
+    for steps in (2, 3):
+        assert train(small_config(tmp_path, *ignored, f"train.steps={steps}"))["step"] == steps
+    assert read_run(tmp_path / "run").model == open_pretrained(base[0]).config
+
+
+def test_the_loss_before_the_first_update_is_logged_once(base, tmp_path):
+    (model, trained), folder = base, tmp_path / "tuned"
+    settings = (f"model.pretrained={model}", f"run_dir={folder}")
     for steps in (2, 3):
         train(small_config(tmp_path, *settings, f"train.steps={steps}"))
     rows = read_metrics(folder)

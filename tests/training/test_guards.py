@@ -1,6 +1,7 @@
 import contextlib
 import json
 import math
+import signal
 
 import pytest
 import torch
@@ -115,6 +116,53 @@ def test_the_last_good_checkpoint_stays_and_is_resumed(first_bad, kept, tmp_path
 def test_a_high_held_out_loss_alone_is_no_divergence(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "validation_loss", lambda *_: 20.0)
     assert loop.train(small_config(tmp_path))["val_loss"] == 20 and divergence(tmp_path / "run") is None
+
+
+def test_a_fine_tune_is_held_to_where_it_began():
+    guard = new_guard(None)
+    guard.record(1, 3.5, 1.0, True)
+    assert guard.judge(4.0) is None and "from 3.5 to 5.4" in guard.judge(5.4)
+
+
+@pytest.mark.parametrize(
+    ("losses", "stop"),
+    [
+        ([9.0] * 999, 201),
+        ([9.0] * 150 + [3.0] + [9.0] * 150 + [3.0] * 698, None),
+        ([9.0 - step / 150 for step in range(999)], None),
+        ([9.0 - step / 1500 for step in range(999)], 201),
+    ],
+    ids=["stays", "spikes", "recovers slowly", "too slowly"],
+)
+def test_only_a_loss_that_will_not_come_down_stops_a_run(losses, stop):
+    guard, stops = new_guard(None), []
+    for step, loss in enumerate([3.5, *losses], 1):
+        guard.record(step, loss, 1.0, True)
+        stops += [step] * guard.stuck(1000 - step)
+    assert min(stops, default=None) == stop
+
+
+@pytest.mark.parametrize(("rate", "signalled", "end"), [(100.0, None, 10), (100.0, 5, 5), (1e6, None, 4)])
+def test_a_ruined_run_fails_early_and_on_a_signal(rate, signalled, end, tmp_path, monkeypatch):
+    """The losses of steps 4 to 9 fill two windows, and each is read a step late."""
+
+    def ruin_once(config, step):
+        if step == signalled:
+            signal.raise_signal(signal.SIGTERM)
+        return rate if step == 3 else 0.0
+
+    def validate(*arguments):
+        validations.append(arguments)
+        return validation_loss(*arguments)
+
+    validations, validation_loss = [], loop.validation_loss
+    monkeypatch.setattr(loop, "validation_loss", validate)
+    monkeypatch.setattr("galore_fp8.training.guards._WINDOW", 3)
+    monkeypatch.setattr("galore_fp8.training.guards.statistics.fmean", lambda losses: 50.0)  # a level loss
+    monkeypatch.setattr("galore_fp8.training.step.learning_rate", ruin_once)
+    with pytest.raises(TrainingError, match=f"has diverged by step {end}:"):
+        loop.train(small_config(tmp_path, "train.steps=50", "checkpoint.every=4"))
+    assert len(validations) <= 3 and divergence(tmp_path / "run")
 
 
 def bad_output(run):
