@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 Record = tuple[int, Any]  # its line or row, and a dict of columns, a string or None
 Document = Iterable[str]  # its text in parts, since a text file may be of any size
-Row = tuple[int, list[str]]  # the line on which it starts, and its cells
+Cells = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 PART_CHARS = 1 << 15
 MAX_RECORD_CHARS = 1 << 28  # a record is parsed whole, which takes a few times its size in memory
@@ -482,7 +482,7 @@ def _is_mostly_quoted(lines: Iterable[str], width: int) -> bool:
     return balance >= 0
 
 
-def _rows(path: Path, lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Row]:
+def _rows(path: Path, lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Cells]:
     """The rows that are not blank, of `lines` that are numbered from `first`."""
     reader, line = csv.reader(lines, **dialect), first
     try:

@@ -89,6 +89,8 @@ def _main(environment, stem, function, args):
     os.environ.clear()  # The server's is that of whichever test happened to start it.
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # Otherwise gloo's thread preempts the one whose lock it then spins on.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with stem.with_suffix(".log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

@@ -110,7 +110,7 @@ class _Trainer:
         tables = [param for name, param in params if param.dim() == 2 and ".layers." not in name]
         vectors = [param for _, param in params if param.dim() == 1]
         plain = [{"params": tables, "share": 1.0}, {"params": vectors, "share": 1.0, "weight_decay": 0.0}]
-        adam = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
+        adam: dict[str, Any] = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
 
         def of_matrices(share: float) -> dict[str, Any]:
             return {"params": matrices, "share": share, "weight_decay": optim.weight_decay / share}
