@@ -57,8 +57,7 @@ assert "torch" not in sys.modules
 def test_a_mistake_prints_one_line(arguments, message, capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("GALORE_FP8_CACHE", str(tmp_path / "cache"))
     assert main(arguments) != 0
-    *before, line = capsys.readouterr().err.splitlines()
-    assert len(before) == ("vocab_size" in message), before  # That mistake shows once the data is read.
+    (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
 
 
