@@ -1,9 +1,10 @@
-"""From text to batches: read -> pieces -> tokens -> loader, or stream. `corpus` joins them up.
+"""From text to batches: read -> pieces -> tokens -> loader, or stream. `load` joins them up.
 
 Chats go read -> chat -> examples -> loader. `ready` reads token ids, and `mix` weights several corpora.
 """
 
-from galore_fp8.data.corpus import Corpus, load_corpus, load_held_out
+from galore_fp8.data.corpus import Corpus
+from galore_fp8.data.load import load_corpus, load_held_out
 from galore_fp8.data.loader import Loader
 
 __all__ = ["Corpus", "Loader", "load_corpus", "load_held_out"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from galore_fp8.data.read import CHAT_COLUMNS, by_name, encodable
+from galore_fp8.data.records import CHAT_COLUMNS, by_name, encodable
 from galore_fp8.data.tokens import Tokenizer
 
 Message = dict[str, Any]

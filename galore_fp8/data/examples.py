@@ -19,7 +19,7 @@ from galore_fp8.data.cache import Cache
 from galore_fp8.data.chat import Rendered, Template, UnusableError, conversation_of
 from galore_fp8.data.loader import map_array
 from galore_fp8.data.pieces import held_out_size
-from galore_fp8.data.read import CHAT_COLUMNS, by_name, form_of
+from galore_fp8.data.records import CHAT_COLUMNS, by_name, form_of
 from galore_fp8.data.sources import Source
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import numpy as np
 
 from galore_fp8.data.cache import Cache
 from galore_fp8.data.chat import Rendered, UnusableError
-from galore_fp8.data.read import by_name
+from galore_fp8.data.records import by_name
 from galore_fp8.data.sources import Source
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
 

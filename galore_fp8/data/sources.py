@@ -14,19 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from galore_fp8.data.cache import Cache, fingerprint
+from galore_fp8.data.files import ReadOptions, format_by_name, holds_ids
 from galore_fp8.data.pieces import Piece, cut, take_chars
-from galore_fp8.data.read import (
-    ReadOptions,
-    by_name,
-    documents_of,
-    form_of,
-    format_by_name,
-    holds_ids,
-    is_plain_table,
-    read_file,
-    whole_records,
-    without_nulls,
-)
+from galore_fp8.data.read import read_file, whole_records
+from galore_fp8.data.records import by_name, documents_of, form_of, without_nulls
+from galore_fp8.data.tables import is_plain_table
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from galore_fp8.data import Corpus, load_corpus
-from galore_fp8.data.corpus import Part, train_tokenizer
+from galore_fp8.data.corpus import Part
+from galore_fp8.data.load import train_tokenizer
 from galore_fp8.data.mix import mix
 from galore_fp8.data.stream import Bookmark, Stream, Window
 from galore_fp8.models.hf import GENERATION_FILE, copy_original_files, open_pretrained

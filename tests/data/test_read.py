@@ -14,8 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import ipc, parquet
 
-from galore_fp8.data import load_corpus
-from galore_fp8.data import read as reader
+from galore_fp8.data import files, load_corpus
 from tests.data.documents import DOCUMENTS, prose, read
 
 
@@ -319,8 +318,8 @@ def test_a_fault_names_the_file_and_the_cause(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_huge_record_is_refused_at_the_stated_limit(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(reader, "PART_CHARS", 64)
-    monkeypatch.setattr(reader, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(files, "PART_CHARS", 64)
+    monkeypatch.setattr(files, "MAX_RECORD_CHARS", 1000)
     huge = "word " * 1000 + "end"
     with pytest.raises(ValueError, match=r"line 2: one record is over the limit of 1,000"):
         read(write(tmp_path, name, jsonl(["a", huge]) if name == "a.jsonl" else table([huge])))
@@ -340,6 +339,6 @@ def test_any_text_survives_wherever_the_reads_fall(tmp_path_factory, documents, 
         "a.tsv": table(documents, delimiter="\t"),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "PART_CHARS", chunk)
+        patch.setattr(files, "PART_CHARS", chunk)
         for name, content in forms.items():
             assert read(write(folder, name, content)) == documents, name

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from galore_fp8.data import corpus as corpus_module
+from galore_fp8.data import load as load_module
 from galore_fp8.data import load_corpus, sources, stream
 from galore_fp8.data.tokens import Tokenizer
 from galore_fp8.training.checkpoint import find_checkpoint
@@ -24,7 +24,7 @@ BROKEN = [*LINES[:400], '{"text": "cut sho\n', *LINES[400:]]
 def shrink(patch):
     """The head and a window each take a small part of `LINES`."""
     patch.setattr(stream, "WINDOW_CHARS", 3000)
-    patch.setattr(corpus_module, "_STREAM_HEAD_CHARS", 6000)
+    patch.setattr(load_module, "_STREAM_HEAD_CHARS", 6000)
 
 
 @pytest.fixture
