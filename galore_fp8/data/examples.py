@@ -37,7 +37,7 @@ _FEWEST_SEQUENCES = 16  # A small corpus needs its steps more than it needs full
 class Examples:
     """One source's, end to end in the cache."""
 
-    source: Source
+    source: Source | None  # None for random ones, which all fit
     ids: np.ndarray
     counted: np.ndarray
     lengths: np.ndarray
@@ -52,6 +52,7 @@ class Examples:
         """The indices of those that a sequence can hold. Reports the others."""
         fits = self.lengths <= seq_len
         if not fits.all():
+            assert self.source is not None
             first = int(self.records[np.argmin(fits)])
             where = next(place for index, (place, _) in enumerate(self.source.records()) if index == first)
             message = (
@@ -164,6 +165,7 @@ def hold_out(examples: Examples, chosen: np.ndarray, fraction: float | None) -> 
     count = min(max(held_out_size(len(distinct), fraction, _SMALL_HELD_OUT), 1), len(distinct))
     held = (digests <= max(distinct[count - 1], digests.min())) & (digests < digests.max())
     if not held.any():
+        assert examples.source is not None
         logger.warning("%s has one distinct record, so none is held out", examples.source.label)
     return held
 

@@ -22,13 +22,13 @@ from galore_fp8.data.pieces import Marked, Piece, held_out_size, plan_holdout, t
 from galore_fp8.data.ready import Joined, Span, encode_ids, has_masks, open_arrays, open_column
 from galore_fp8.data.sources import SAMPLE, Paths, Source, StrPath, open_held_out, open_sources
 from galore_fp8.data.stream import Stream, WindowReader, opening
+from galore_fp8.data.synthetic import random_corpus
 from galore_fp8.data.tokens import BpeTokenizer, Tokenizer, cache_key, choose_tokenizer, read_chat_template
 
 logger = logging.getLogger(__name__)
 
 Plan = tuple[Marked, Iterable[Piece]]  # what to tokenize, and the text that a new tokenizer may learn from
 
-_RANDOM_TOKENS = 1 << 24
 _BPE_CHARS = 1 << 28  # the trainer keeps a count of every distinct word, so its input is bounded
 _STREAM_HEAD_CHARS = 1 << 25
 _STREAM_FRACTION = 0.1
@@ -67,7 +67,7 @@ def load_corpus(
     if validation_fraction is not None and not 0 <= validation_fraction < 1:
         raise ValueError(f"validation_fraction must be at least 0 and under 1, got {validation_fraction}")
     if str(path).startswith("random:"):
-        return _random_corpus(str(path), seq_len)
+        return random_corpus(str(path), seq_len)
 
     options = ReadOptions(**reading)
     sources = open_sources(SAMPLE if path is None else path, validation_path, options)
@@ -236,12 +236,12 @@ class _RecordReader:
             held, held_out = np.isin(train.digests[chosen], validation.digests), validation.fitting(seq_len)
         if held.all():
             raise ValueError(
-                f"the validation set has all of {train.source.label}, which leaves nothing to train on"
+                f"the validation set has all of {sources[0].label}, which leaves nothing to train on"
             )
         rows = Packed(train, chosen[~held], seq_len, max(self.end, 0))
         filled = 100 * rows.tokens / (len(rows) * seq_len)
         summary = "%s: %d records fill %.1f%% of %d sequences of %d tokens, and %d are held out"
-        logger.info(summary, train.source.label, len(rows.chosen), filled, len(rows), seq_len, len(held_out))
+        logger.info(summary, sources[0].label, len(rows.chosen), filled, len(rows), seq_len, len(held_out))
         content = [[each.content for each in loaded], rules]
         return content, seq_len, rows, Packed(validation, held_out, seq_len, max(self.end, 0))
 
@@ -361,13 +361,3 @@ def _require_sequence(tokens: int, split: str, seq_len: int, label: str, advice:
             f"{label} is too short: its {split} split has {tokens} tokens, and one sequence takes "
             f"{seq_len + 1}; add text or lower seq_len{advice}"
         )
-
-
-def _random_corpus(spec: str, seq_len: int) -> Corpus:
-    size = spec.removeprefix("random:")
-    if not size.isdecimal() or not 2 <= int(size) < 1 << 31:
-        raise ValueError(f"{spec!r}: expected random:VOCAB, with a vocabulary of 2 or more")
-    count = max(_RANDOM_TOKENS, 32 * seq_len)
-    tokens = np.random.default_rng(0).integers(int(size), size=count, dtype=np.int32)
-    train, held_out = pack(tokens[count // 16 :], seq_len), pack(tokens[: count // 16], seq_len)
-    return Corpus(int(size), 0, {"data": spec, "tokenizer": spec}, seq_len, train, held_out, None)

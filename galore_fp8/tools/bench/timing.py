@@ -179,7 +179,7 @@ def writing(out: Tensor, call: Callable[[Tensor], object], fill: float = torch.n
     return contender
 
 
-def speed(tokens: int, plain: Sequence[float], refreshing: Sequence[float], frequency: float) -> BenchRow:
+def speed(tokens: float, plain: Sequence[float], refreshing: Sequence[float], frequency: float) -> BenchRow:
     """Spread the refreshes over the run. `frequency` is the share of steps that refresh."""
     plain_seconds = statistics.median(plain or refreshing)
     extra = frequency * max(0.0, statistics.median(refreshing) - plain_seconds) if refreshing else 0.0
@@ -194,7 +194,7 @@ def speed(tokens: int, plain: Sequence[float], refreshing: Sequence[float], freq
     }
 
 
-def whole_run(tokens: int, seconds: Sequence[float], loss: float) -> BenchRow:
+def whole_run(tokens: float, seconds: Sequence[float], loss: float) -> BenchRow:
     """From every step's time. The first two compile and allocate, so they count at the speed of the rest."""
     mean = statistics.mean(seconds[2:] or seconds)
     return speed(tokens, [mean], [], 0.0) | {"run_seconds": mean * len(seconds), "val_loss": loss}

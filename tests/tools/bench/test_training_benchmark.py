@@ -30,7 +30,8 @@ def test_the_refreshes_are_spread_over_the_gap():
 
 
 def test_every_workload_and_contender_composes():
-    jobs = plan_jobs(["data.path=random:99", *(f"{name}:projected" for name in WORKLOADS), "1b"], 4, False)
+    every = f"1b:{','.join(CONTENDERS)}"
+    jobs = plan_jobs(["data.path=random:99", *(f"{name}:projected" for name in WORKLOADS), every], 4, False)
     assert {job.contender for job in jobs} == set(CONTENDERS)
     assert len(jobs) == len(WORKLOADS) + len(CONTENDERS) - 1
 
@@ -119,6 +120,15 @@ def test_new_figures_replace_old_ones_but_a_crash_does_not():
     assert results.merge([old, elsewhere], new) == [elsewhere, new]
     assert results.merge([old], old | {"status": "failed: x"}) == [old]
     assert results.by_workload([old, elsewhere]) == {"7b": [elsewhere]}
+
+
+def test_the_best_peer_trains_every_weight():
+    speeds = {"default": 600, "trl_lora": 400, "trl_adamw": 200}
+    rows = [
+        {"contender": name, "status": "ok", "tokens_per_s": each, "plain_tokens_per_s": each}
+        for name, each in speeds.items()
+    ]
+    assert "3.00" in results.table("8b_chats", rows).splitlines()[1]
 
 
 def test_a_job_that_hangs_is_given_up():

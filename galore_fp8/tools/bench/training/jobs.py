@@ -12,6 +12,7 @@ import os
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import distributions
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -25,7 +26,12 @@ class Contender(NamedTuple):
 
     label: str
     overrides: str
-    ours: bool = True
+    side: str = "ours"  # the module that trains it
+    trains_all_weights: bool = True
+
+    @property
+    def ours(self) -> bool:
+        return self.side == "ours"
 
 
 class Workload(NamedTuple):
@@ -44,8 +50,13 @@ class Job(NamedTuple):
     whole: bool = False
 
 
+# Beside Qwen3 8B's weights, gradients and 8-bit state, 80 GB hold the activations of one sequence.
+_SFT = "optim=adamw optim.lr=2e-5 train.micro_batch_size=1"
+# With 16-bit state they hold two thirds of those.
+_EVERY_THIRD = "model.activation_checkpointing=true model.checkpoint_span=3"
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
 CONTENDERS = {
+    "default": Contender("the default preset", "optim=galore"),
     "projected": Contender("galore_projected", "optim=galore_projected"),
     "orthogonal": Contender("galore_orthogonal (default)", "optim=galore_orthogonal"),
     "quality": Contender("galore_quality", "optim=galore_quality"),
@@ -53,19 +64,38 @@ CONTENDERS = {
     "full": Contender("full gradients, no residual", "optim=galore_projected optim.gradient=full"),
     "muon": Contender("muon", "optim=muon"),
     "bf16": Contender("galore_projected in BF16", "optim=galore_projected precision=bf16"),
-    "galore_torch": Contender("galore-torch", "optim=galore_paper", ours=False),
-    "liger": Contender("Liger, AdamW", "optim=adamw", ours=False),
-    "compiled": Contender("compiled BF16, AdamW", "optim=adamw", ours=False),
-    "torchao": Contender("torchao FP8 tensorwise, AdamW", "optim=adamw", ours=False),
-    "torchao_muon": Contender("torchao FP8 tensorwise, Muon", "optim=muon", ours=False),
+    "galore_torch": Contender("galore-torch", "optim=galore_paper", "peers"),
+    "liger": Contender("Liger, AdamW", "optim=adamw", "peers"),
+    "compiled": Contender("compiled BF16, AdamW", "optim=adamw", "peers"),
+    "torchao": Contender("torchao FP8 tensorwise, AdamW", "optim=adamw", "peers"),
+    "torchao_muon": Contender("torchao FP8 tensorwise, Muon", "optim=muon", "peers"),
+    "trl_lora": Contender("TRL, Liger, LoRA", _SFT, "sft_peers", trains_all_weights=False),
+    "trl_adafactor": Contender("TRL, Liger, Adafactor", _SFT, "sft_peers"),
+    "trl_adamw_8bit": Contender("TRL, Liger, 8-bit AdamW", _SFT, "sft_peers"),
+    "trl_adamw_fp8": Contender("TRL, Liger, AdamW with FP8 state", _SFT, "sft_peers"),
+    "trl_adamw": Contender("TRL, Liger, AdamW", f"{_SFT} {_EVERY_THIRD}", "sft_peers"),
 }
+_PRETRAINING = tuple(name for name in CONTENDERS if name != "default" and not name.startswith("trl_"))
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
+_QWEN3 = "model=qwen3_8b model.dtype=bf16 data=random"
+_CHATS = (
+    f"{_QWEN3} data.path=random:151936:600 train.seq_len=4096 train.batch_size=8 train.micro_batch_size=2"
+)
+_RECOMPUTE = "model.activation_checkpointing=true"
 WORKLOADS = {
-    "7b": Workload("experiment=bench_7b", tuple(CONTENDERS)),
-    "1b": Workload("experiment=bench_1b", tuple(CONTENDERS)),
+    "7b": Workload("experiment=bench_7b", _PRETRAINING),
+    "1b": Workload("experiment=bench_1b", _PRETRAINING),
     "7b_24gb": Workload("experiment=7b_24gb", ("projected",)),
     "7b_18gb": Workload("experiment=7b_24gb optim.rank=256 train.memory_limit_gib=18", ("projected",)),
+    "8b_chats": Workload(_CHATS, ("default", "trl_lora", "trl_adamw_fp8", "trl_adamw")),
+    "8b_chats_40gb": Workload(
+        f"{_CHATS} train.memory_limit_gib=40 {_RECOMPUTE} train.reuse_weights=false", ("default",)
+    ),
+    "8b_32k": Workload(
+        f"{_QWEN3} data.path=random:151936 train.seq_len=32768 train.micro_batch_size=1 {_RECOMPUTE}",
+        ("default",),
+    ),
     "60m": Workload(f"model=llama_60m {_SHORT}", ("projected", "bf16")),
     "130m": Workload(f"model=llama_130m {_SHORT}", ("projected", "bf16")),
     "350m": Workload(f"model=llama_350m {_SHORT}", ("projected", "bf16")),
@@ -78,8 +108,14 @@ WORKLOADS = {
 }
 GPU_DEFAULT = ("7b", "1b", "7b_24gb")
 CPU_DEFAULT = ("tiny",)
-_PEER_MODULES = ("galore_torch", "liger_kernel", "torchao")
+_PEER_MODULES = ("galore_torch", "liger_kernel", "torchao", "trl", "peft")
 _COMPILE_THREADS = 4
+
+
+def shallow(config: Config, layers: int) -> Config:
+    """A model to compile on: as wide, but small enough for a whole wave to hold one each."""
+    model = replace(config.model, num_hidden_layers=layers, layer_types=None, tie_word_embeddings=True)
+    return config if config.model.pretrained else replace(config, model=model)
 
 
 def measure_jobs(jobs: Sequence[Job], wave: int, timeout: float) -> Iterator[tuple[Job, BenchRow]]:
@@ -140,7 +176,7 @@ def _work(job: Job, pipe: Connection) -> None:
 
     from galore_fp8.training.device import device_name
 
-    side = importlib.import_module(f"{__package__}.{'ours' if CONTENDERS[job.contender].ours else 'peers'}")
+    side = importlib.import_module(f"{__package__}.{CONTENDERS[job.contender].side}")
     try:
         side.rehearse(job)
     except Exception as error:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
-from galore_fp8.tools.bench.training.jobs import Job
+from galore_fp8.tools.bench.training.jobs import Job, shallow
 from galore_fp8.tools.bench.training.profile import profile_step
 from galore_fp8.tools.estimate import Sizes, estimate, model_without_data
-from galore_fp8.training.build import build
+from galore_fp8.training.build import Run, build
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import GIB
 from galore_fp8.training.evaluation import validation_loss
@@ -22,21 +22,18 @@ _REHEARSED_LAYERS = 2
 
 
 def rehearse(job: Job) -> None:
-    """Compile the kernels, on a model that is as wide but shallow."""
-    config = replace(job.config, model=replace(job.config.model, num_hidden_layers=_REHEARSED_LAYERS))
-    _time_steps(Stepper(build(_hastened(config))), 1, 0.0)
+    _time_steps(Stepper(build(_hastened(shallow(job.config, _REHEARSED_LAYERS)))), 1, 0.0)
 
 
 def measure(job: Job) -> BenchRow:
-    config = job.config
-    run = build(_hastened(config))
-    stepper = Stepper(run)
+    run = build(_hastened(job.config))
+    config, stepper = replace(run.config, optim=job.config.optim), Stepper(run)
     seconds, untimed = FEWEST_SECONDS if run.world.device.type == "cuda" else 0.0, _untimed_steps(stepper)
     steps = _time_steps(stepper, job.steps, seconds, untimed)
     if not all(step["applied"] for step in steps):
         raise FloatingPointError("a step was not finite")
     plain, refreshing = ([s["seconds"] for s in steps[1 + untimed :] if s["refreshes"] == k] for k in (0, 1))
-    row = speed(run.tokens_per_step, plain, refreshing, _cohorts(config) / config.optim.update_proj_gap)
+    row = speed(_tokens(run), plain, refreshing, _cohorts(config) / config.optim.update_proj_gap)
     row |= memory(run.world.device)
     if stepper.uses_graph:  # torch counts the memory that graphs work in as free.
         row["allocated_gib"] = row["reserved_gib"]
@@ -48,17 +45,22 @@ def measure(job: Job) -> BenchRow:
         while run.optimizer.refresh_due:
             stepper(number)
             number += 1
-        row["profile"] = profile_step(stepper, number, run.tokens_per_step / row["plain_tokens_per_s"])
+        row["profile"] = profile_step(stepper, number, _tokens(run) / row["plain_tokens_per_s"])
     return row
 
 
 def train(job: Job) -> BenchRow:
     run = build(job.config)
     stepper = Stepper(run)
-    queued = [stepper(step) for step in range(1, job.config.train.steps + 1)]
+    queued = [stepper(step) for step in range(1, run.config.train.steps + 1)]
     seconds = [result.read()["seconds"] for result in queued]
     loss = validation_loss(run, run.corpus.validation(job.config.train.eval_sequences))
-    return whole_run(run.tokens_per_step, seconds, loss) | memory(run.world.device)
+    return whole_run(_tokens(run), seconds, loss) | memory(run.world.device)
+
+
+def _tokens(run: Run) -> float:
+    """Of a step, without padding."""
+    return run.tokens_per_step * run.corpus.fill
 
 
 def _cohorts(config: Config) -> int:

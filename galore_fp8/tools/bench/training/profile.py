@@ -30,7 +30,7 @@ _FAMILIES = {
     "layer GEMMs": "gemm|nvjet|cutlass|xmma|splitk",
     "norm": "rms_norm",
     "swiglu": "swiglu",
-    "rope": "rope_",
+    "rope": "rope_|qk_norm",
     "quantize": "quantize|widen",
     "cross-entropy": "cross_entropy",
     "other": "",
@@ -62,6 +62,8 @@ def profile_step(stepper: Stepper, step: int, step_seconds: float) -> dict[str, 
 
     ceilings = measure_ceilings(run.world.device)
     least = floors(run.config, run.model_config, ceilings)
+    if run.config.data.mask_documents:  # That floor is for one document a sequence.
+        del least["attention"]
     return breakdown(kernels, step_seconds, least) | {"ceilings": ceilings._asdict()}
 
 

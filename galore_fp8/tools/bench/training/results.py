@@ -68,8 +68,9 @@ def _place(row: BenchRow) -> tuple[int, int]:
 
 
 def table(workload: str, rows: list[BenchRow]) -> str:
-    """Memory is the peak, in GiB. A peer counts at its speed between refreshes."""
-    peers = [row for row in rows if row["status"] == "ok" and not CONTENDERS[row["contender"]].ours]
+    """Memory is the peak, in GiB. A peer counts at its speed between refreshes, if it trains every weight."""
+    rivals = [name for name, each in CONTENDERS.items() if each.trains_all_weights and not each.ours]
+    peers = [row for row in rows if row["status"] == "ok" and row["contender"] in rivals]
     best = max((row["plain_tokens_per_s"] for row in peers), default=None)
     lines = [f"{workload} on {rows[0].get('device', '?')}".ljust(30)]
     lines[0] += "".join(f"{title:>12}" for title, _ in _COLUMNS.values())
