@@ -189,6 +189,7 @@ def _training(argv: list[str]) -> int:
         row = {"workload": job.workload, "contender": job.contender, "started": started, **measured}
         outcome = f"{row['tokens_per_s']:,.0f} tokens/s" if row["status"] == "ok" else row["status"]
         outcome += f", {row['reserved_gib']:.1f} GiB reserved" if row.get("reserved_gib") else ""
+        outcome += f", with {row['planned']}" if row.get("planned") else ""
         outcome += f", val_loss {row['val_loss']:.4f}" if "val_loss" in row else ""
         print(f"{job.workload}, {job.contender}: {outcome}", flush=True)
         fresh.append(row)

@@ -19,7 +19,6 @@ from galore_fp8.training.folder import RECORD, read_run
 
 # For smoke it stands in for the tokenizer's size, which only reading the data would tell.
 _USUAL_VOCABULARY = 32_000
-_CONTEXT_GIB = 1  # what CUDA itself takes of a card
 _SOURCE_KEYS = (
     "path", "text_column", "columns", "encoding", "strict", "sample_by", "name", "revision", "streaming",
 )  # fmt: skip
@@ -91,12 +90,14 @@ def estimate(argv: list[str]) -> int:
         "--card", type=float, metavar="GIB", help="also list the presets and ranks that fit it"
     )
     arguments = parser.parse_intermixed_args(argv)
-    config = load_config(arguments.overrides, arguments.config_dir)
+    asked = load_config(arguments.overrides, arguments.config_dir)
 
-    from galore_fp8.tools import estimate as memory
+    from galore_fp8.training import estimate as memory
+    from galore_fp8.training import plan
     from galore_fp8.training.device import GIB
 
-    model = memory.model_without_data(config)
+    model, limit = memory.model_without_data(asked), asked.train.memory_limit_gib
+    config = asked if limit is None else plan.fastest(asked, model, 1, limit)[0]
     parts = memory.estimate(config, model)
     total, parameters = sum(parts.values()), memory.Sizes(config, model).parameters
     tokens = f"{config.train.micro_batch_size} × {config.train.seq_len}"
@@ -107,18 +108,21 @@ def estimate(argv: list[str]) -> int:
     if config.parallel.strategy == "fsdp":
         print("Several GPUs would divide the weights, gradients and moments among them.")
         print("FSDP's buffers for the layers in flight are not counted.")
-    if (limit := config.train.memory_limit_gib) is not None and total > limit * GIB:
-        print(f"This is above train.memory_limit_gib={limit:g}.")
+    if chosen := plan.differences(asked, config):
+        print(f"The limit chooses {plan.spell(chosen)}")
+    if limit is not None and total > limit * GIB:
+        print(f"This is above train.memory_limit_gib={limit:g}; {plan.remedy(asked, model, 1, limit)}.")
     if arguments.card is not None:
         _print_choices(arguments.overrides, arguments.config_dir, model.hidden_size, arguments.card)
     return 0
 
 
 def _print_choices(overrides: list[str], config_dir: str | None, width: int, card_gib: float) -> None:
-    from galore_fp8.tools import estimate as memory
-    from galore_fp8.training.device import GIB
+    from galore_fp8.training import plan
+    from galore_fp8.training.device import CONTEXT_GIB
+    from galore_fp8.training.estimate import model_without_data
 
-    ranks = dict.fromkeys(max(1, width // share) for share in (2, 4, 8, 16))
+    ranks, limit = dict.fromkeys(max(1, width // share) for share in (2, 4, 8, 16)), card_gib - CONTEXT_GIB
     choices = [
         "optim=muon",
         "optim=muon optim.moments=8bit",
@@ -127,12 +131,15 @@ def _print_choices(overrides: list[str], config_dir: str | None, width: int, car
     kept = [
         word for word in overrides if word.partition("=")[0] not in ("optim", "optim.rank", "optim.moments")
     ]
-    rows = [["with", "GiB", f"fits in {card_gib:g}"]]
+    rows = [["with", "GiB", "fits", "micro-batch", "recomputes"]]
     for choice in choices:
-        config = load_config([*kept, *choice.split()], config_dir)
-        peak = sum(memory.estimate(config, memory.model_without_data(config)).values()) / GIB
-        rows.append([choice, f"{peak:.1f}", "yes" if peak + _CONTEXT_GIB <= card_gib else "no"])
-    print(f"\nFrom the lowest loss for each token down, with {_CONTEXT_GIB} GiB left for the context:")
+        asked = load_config([*kept, *choice.split()], config_dir)
+        config, gib = plan.fastest(asked, model_without_data(asked), 1, limit)
+        fits, recomputes = (
+            "yes" if x else "no" for x in (gib <= limit, config.model.activation_checkpointing)
+        )
+        rows.append([choice, f"{gib:.1f}", fits, str(config.train.micro_batch_size), recomputes])
+    print(f"\nFrom the lowest loss for each token down, each with train.memory_limit_gib={limit:g}:")
     print(format_table(rows))
 
 

@@ -1,1 +1,1 @@
-"""What a researcher runs beside training: estimates, evaluation, export, sweeps and benchmarks."""
+"""What a researcher runs beside training: evaluation, export, sweeps and benchmarks."""

@@ -1,18 +1,15 @@
 """Choosing the process's device, the settings that concern it, and what is known of it."""
 
-import contextlib
 import logging
 import os
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from galore_fp8.errors import TrainingError
 from galore_fp8.kernels.dispatch import Tier, supports_fp8, tier
 from galore_fp8.training.config import Config
 
@@ -22,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
+CONTEXT_GIB = 1  # what CUDA itself takes of a card
 _DEVICE_FILES = Path("/dev")
 # Dense BF16 TFLOP/s from the data sheets. The first entry found in a card's name counts.
 _PEAK_TFLOPS = {
@@ -108,35 +106,3 @@ def peak_memory_gib(world: "World") -> float | None:
     if world.device.type != "cuda":
         return None
     return world.steps.max(torch.cuda.max_memory_reserved(world.device)) / GIB
-
-
-@contextlib.contextmanager
-def explain_out_of_memory(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        limit = config.train.memory_limit_gib
-        where = "" if limit is None else f" under train.memory_limit_gib={limit:g}"
-        raise TrainingError(
-            f"out of GPU memory{where}. Try: {', '.join(_savings(config))}. "
-            "`galore-fp8 estimate` with the same settings shows where the memory goes"
-        ) from error
-
-
-def _savings(config: Config) -> list[str]:
-    """The settings that would save memory and are not in use yet, those that cost the least first."""
-    model, optim, train = config.model, config.optim, config.train
-    options = {
-        "a smaller train.micro_batch_size with more train.grad_accum": train.micro_batch_size > 1,
-        "train.cuda_graph=false": train.cuda_graph is not False,
-        "model.dtype=bf16": model.dtype != "bf16" and config.precision != "fp32",
-        "model.activation_checkpointing=true": not model.activation_checkpointing,
-        "train.reuse_weights=false": train.reuse_weights,
-        "optim.moments=8bit": optim.moments != "8bit",
-        "optim=galore_projected": not optim.projected or optim.residual,
-        "more optim.cohorts": optim.projected,
-        "a lower optim.rank": optim.method == "galore",
-        "a shorter train.seq_len": True,
-        "parallel=fsdp on several GPUs": config.parallel.strategy != "fsdp",
-    }
-    return [option for option, applies in options.items() if applies]

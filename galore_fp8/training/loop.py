@@ -15,7 +15,7 @@ from galore_fp8.training.checkpoint import Checkpoints
 from galore_fp8.training.command import find_run
 from galore_fp8.training.config import Config, choose_defaults
 from galore_fp8.training.corpus import fit_to_data, load_on_all
-from galore_fp8.training.device import configure_torch, explain_out_of_memory
+from galore_fp8.training.device import configure_torch
 from galore_fp8.training.evaluation import combine_losses, validation_loss
 from galore_fp8.training.folder import (
     CHECKPOINTS,
@@ -29,6 +29,7 @@ from galore_fp8.training.folder import (
 )
 from galore_fp8.training.guards import first_non_finite, huge_weights, require_room
 from galore_fp8.training.monitor import Monitor
+from galore_fp8.training.plan import explain_out_of_memory
 from galore_fp8.training.samples import Sampler
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.step import Stepper
@@ -48,7 +49,6 @@ def train(config: Config) -> Row | None:
     if "train.micro_batch_size" in config.given().keys:  # Otherwise chats choose one that fits.
         config.train.sequences(world.size)  # Refuse a batch that the ranks cannot share before reading data.
     with contextlib.ExitStack() as stack:
-        stack.enter_context(explain_out_of_memory(config))
         world.from_main(lambda: stack.enter_context(claim(folder)))
         stack.enter_context(resume.naming_run_dir(folder, config))
         resumed = world.from_main(lambda: has_work(folder))
@@ -58,7 +58,9 @@ def train(config: Config) -> Row | None:
             fit_to_data(config, corpus, world.size, resumed),
         )
         record, last_good = world.from_main(lambda: resume.plan_run(config, corpus, world.size, folder))
+        config = record.config
         require_room(config, record.model, world)
+        stack.enter_context(explain_out_of_memory(config, record.model, world.size))
 
         run = build(config, world, corpus, record.model)
         checkpoints = Checkpoints(folder / CHECKPOINTS, run.parallel, keep=config.checkpoint.keep)

@@ -32,10 +32,12 @@ from galore_fp8.training.folder import (
     write_json,
     write_run,
 )
+from galore_fp8.training.plan import PLANNED_KEYS, fit_to_memory
 
 logger = logging.getLogger(__name__)
 
 _ORDER_KEYS = ("seed", "train.seq_len")
+_MEMORY_KEYS = ("train.memory_limit_gib", "train.seq_len", *PLANNED_KEYS)
 # The settings that decide which tensors the optimizer keeps.
 _STATE_KEYS = [
     f"optim.{name}"
@@ -49,8 +51,16 @@ def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> t
     Refuses if the folder holds the work of a different run.
     """
     saved = read_run(folder) if has_work(folder) else None
-    sizes, batch_size = model_config(config, corpus.vocab_size, saved), config.train.sequences(world_size)
-    facts = (dataclasses.asdict(sizes), corpus.identity, corpus.eos_token_id, batch_size)
+    sizes = model_config(config, corpus.vocab_size, saved)
+    # Another plan would round differently, so a run keeps its own until a setting behind it changes.
+    if saved is None or _changed_settings(saved.config, config).keys() & _MEMORY_KEYS:
+        config = fit_to_memory(config, sizes, world_size)
+    facts = (
+        dataclasses.asdict(sizes),
+        corpus.identity,
+        corpus.eos_token_id,
+        config.train.sequences(world_size),
+    )
     wanted = RunRecord(config, *facts, secrets.token_hex(6), config.given(), world_size)
     if saved is None:  # An attempt that saved nothing good gives up its place.
         same = (folder / RECORD).exists() and (attempt := read_run(folder)).config == config
@@ -121,8 +131,11 @@ def begin_run(folder: Path, record: RunRecord, asked: Config, corpus: Corpus, st
         save_tokenizer(record.config, corpus, folder / TOKENIZER)
         return record
     logger.info("resuming %s after step %d", folder, step)
-    if kept := _changes(record.config.flat(), asked.flat()):
-        logger.info("it keeps its settings, where a new run's would differ: %s", "; ".join(kept.values()))
+    planned = PLANNED_KEYS if record.config.train.memory_limit_gib else ()
+    if kept := [
+        text for key, text in _changes(record.config.flat(), asked.flat()).items() if key not in planned
+    ]:
+        logger.info("it keeps its settings, where a new run's would differ: %s", "; ".join(kept))
     _warn_of_changes(read_run(folder), record, step)
     remove_checkpoints(folder / CHECKPOINTS, after=step)
     result = read_json(folder / RESULT) if (folder / RESULT).exists() else {}

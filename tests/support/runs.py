@@ -3,6 +3,8 @@
 import random
 
 from galore_fp8.cli.config import load_config
+from galore_fp8.training.estimate import model_without_data
+from galore_fp8.training.plan import fit_to_memory
 
 SMALL = [
     "model.hidden_size=32",
@@ -44,3 +46,9 @@ def small_overrides(folder):
 def small_config(folder, *overrides):
     chosen = {override.partition("=")[0]: override for override in (*small_overrides(folder), *overrides)}
     return load_config(list(chosen.values()))
+
+
+def planned(*overrides, ranks=1):
+    """The config that a run of this command would train with, under any memory limit."""
+    config = load_config(overrides)
+    return fit_to_memory(config, model_without_data(config), ranks)

@@ -10,13 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from galore_fp8.cli.config import load_config
 from galore_fp8.data.batch import Batch
 from galore_fp8.tools.bench.training import ours
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build
 from galore_fp8.training.step import Stepper, prefers_graph
-from tests.support.runs import small_config
+from tests.support.runs import planned, small_config
 
 
 class Tape(TorchDispatchMode):
@@ -146,5 +145,5 @@ def test_the_benchmark_times_no_capture_of_a_graph_that_is_kept(gpu, tmp_path):
 
 @pytest.mark.parametrize(("preset", "expected"), [("bench_1b", True), ("7b_24gb", True), ("bench_7b", False)])
 def test_auto_chooses_graphs_where_launches_are_the_limit(preset, expected):
-    config = load_config([f"experiment={preset}"])
+    config = planned(f"experiment={preset}")
     assert prefers_graph(config, config.model.hidden_size) is expected

@@ -285,18 +285,6 @@ def test_a_failed_preflight_stops_the_run_before_its_first_step(tmp_path, monkey
     assert read_metrics(tmp_path / "run") == []
 
 
-def test_running_out_of_memory_names_the_keys_not_yet_in_use(tmp_path, monkeypatch):
-    def fail(*arguments):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(loop, "build", fail)
-    with pytest.raises(TrainingError, match=r"micro_batch_size.*activation_checkpointing=true") as caught:
-        train(small_config(tmp_path, "optim.moments=8bit"))
-    assert "optim.moments" not in str(caught.value) and "galore_projected" not in str(caught.value)
-    with pytest.raises(TrainingError, match="optim=galore_projected"):
-        train(small_config(tmp_path, "optim=galore_quality"))
-
-
 @pytest.mark.parametrize("gradient", ["projected", "full"])
 def test_diagnostics_are_shares_and_change_nothing(gradient, tmp_path, deterministic):
     settings = ("precision=fp8", f"optim.gradient={gradient}", "train.log_every=4", *deterministic)

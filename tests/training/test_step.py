@@ -10,6 +10,7 @@ from galore_fp8.training import device as device_module
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build, describe, learning_rate
 from galore_fp8.training.evaluation import validation_loss
+from galore_fp8.training.plan import explain_out_of_memory
 from galore_fp8.training.step import Stepper, first_bases_passes
 from tests.support.runs import small_config
 
@@ -205,5 +206,5 @@ def test_the_memory_limit_holds(tmp_path):
     config = small_config(tmp_path, "train.memory_limit_gib=8")
     run = build(config)
     advice = pytest.raises(RuntimeError, match=r"train\.memory_limit_gib=8")
-    with advice, device_module.explain_out_of_memory(config):
+    with advice, explain_out_of_memory(config, run.model_config, 1):
         torch.empty(9 * 2**30, dtype=torch.uint8, device=run.world.device)

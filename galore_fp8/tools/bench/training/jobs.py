@@ -79,23 +79,17 @@ _PRETRAINING = tuple(name for name in CONTENDERS if name != "default" and not na
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
 _QWEN3 = "model=qwen3_8b model.dtype=bf16 data=random"
-_CHATS = (
-    f"{_QWEN3} data.path=random:151936:600 train.seq_len=4096 train.batch_size=8 train.micro_batch_size=2"
-)
-_RECOMPUTE = "model.activation_checkpointing=true"
+_CHATS = f"{_QWEN3} data.path=random:151936:600 train.seq_len=4096 train.batch_size=8"
+_LONG = f"{_QWEN3} data.path=random:151936 train.seq_len=32768 train.batch_size=1"
+_WHOLE_CARD = "train.memory_limit_gib=78"  # of 80 GB
 WORKLOADS = {
     "7b": Workload("experiment=bench_7b", _PRETRAINING),
     "1b": Workload("experiment=bench_1b", _PRETRAINING),
     "7b_24gb": Workload("experiment=7b_24gb", ("projected",)),
     "7b_18gb": Workload("experiment=7b_24gb optim.rank=256 train.memory_limit_gib=18", ("projected",)),
-    "8b_chats": Workload(_CHATS, ("default", "trl_lora", "trl_adamw_fp8", "trl_adamw")),
-    "8b_chats_40gb": Workload(
-        f"{_CHATS} train.memory_limit_gib=40 {_RECOMPUTE} train.reuse_weights=false", ("default",)
-    ),
-    "8b_32k": Workload(
-        f"{_QWEN3} data.path=random:151936 train.seq_len=32768 train.micro_batch_size=1 {_RECOMPUTE}",
-        ("default",),
-    ),
+    "8b_chats": Workload(f"{_CHATS} {_WHOLE_CARD}", ("default", "trl_lora", "trl_adamw_fp8", "trl_adamw")),
+    "8b_chats_40gb": Workload(f"{_CHATS} train.memory_limit_gib=40", ("default",)),
+    "8b_32k": Workload(f"{_LONG} {_WHOLE_CARD}", ("default",)),
     "60m": Workload(f"model=llama_60m {_SHORT}", ("projected", "bf16")),
     "130m": Workload(f"model=llama_130m {_SHORT}", ("projected", "bf16")),
     "350m": Workload(f"model=llama_350m {_SHORT}", ("projected", "bf16")),

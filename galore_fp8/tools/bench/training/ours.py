@@ -7,12 +7,13 @@ from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.training.jobs import Job, shallow
 from galore_fp8.tools.bench.training.profile import profile_step
-from galore_fp8.tools.estimate import Sizes, estimate, model_without_data
 from galore_fp8.training.build import Run, build
 from galore_fp8.training.config import Config
 from galore_fp8.training.device import GIB
+from galore_fp8.training.estimate import Sizes, estimate, model_without_data
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.graphs import KEPT
+from galore_fp8.training.plan import differences, fit_to_memory, spell
 from galore_fp8.training.step import Stepper
 
 # A refresh costs the same however rare it is, so here a cohort is due every third step.
@@ -22,12 +23,13 @@ _REHEARSED_LAYERS = 2
 
 
 def rehearse(job: Job) -> None:
-    _time_steps(Stepper(build(_hastened(shallow(job.config, _REHEARSED_LAYERS)))), 1, 0.0)
+    _time_steps(Stepper(build(_hastened(shallow(_planned(job), _REHEARSED_LAYERS)))), 1, 0.0)
 
 
 def measure(job: Job) -> BenchRow:
-    run = build(_hastened(job.config))
-    config, stepper = replace(run.config, optim=job.config.optim), Stepper(run)
+    planned = _planned(job)
+    run = build(_hastened(planned))
+    config, stepper = replace(run.config, optim=planned.optim), Stepper(run)
     seconds, untimed = FEWEST_SECONDS if run.world.device.type == "cuda" else 0.0, _untimed_steps(stepper)
     steps = _time_steps(stepper, job.steps, seconds, untimed)
     if not all(step["applied"] for step in steps):
@@ -39,6 +41,7 @@ def measure(job: Job) -> BenchRow:
         row["allocated_gib"] = row["reserved_gib"]
     unevaluated = replace(config, train=replace(config.train, eval_sequences=0))
     row["estimated_gib"] = sum(estimate(unevaluated, run.model_config).values()) / GIB
+    row["planned"] = spell(differences(job.config, planned))
     row |= {"loss": steps[-1]["loss"], "first_step_seconds": steps[0]["seconds"], "graph": stepper.uses_graph}
     if job.profile and plain and run.world.device.type == "cuda":
         number = len(steps) + 1
@@ -50,12 +53,16 @@ def measure(job: Job) -> BenchRow:
 
 
 def train(job: Job) -> BenchRow:
-    run = build(job.config)
+    run = build(_planned(job))
     stepper = Stepper(run)
     queued = [stepper(step) for step in range(1, run.config.train.steps + 1)]
     seconds = [result.read()["seconds"] for result in queued]
     loss = validation_loss(run, run.corpus.validation(job.config.train.eval_sequences))
     return whole_run(_tokens(run), seconds, loss) | memory(run.world.device)
+
+
+def _planned(job: Job) -> Config:
+    return fit_to_memory(job.config, model_without_data(job.config), 1)
 
 
 def _tokens(run: Run) -> float:

@@ -16,8 +16,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from galore_fp8.models import Architecture
 from galore_fp8.tools.bench import BenchRow
-from galore_fp8.tools.estimate import Sizes
 from galore_fp8.training.config import Config
+from galore_fp8.training.estimate import Sizes
 from galore_fp8.training.step import Stepper
 
 _TOP = 30

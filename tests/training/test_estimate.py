@@ -7,9 +7,10 @@ import torch
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.smoke import preflight, probe
-from galore_fp8.tools.estimate import OVERHEAD, Sizes, estimate, model_without_data
 from galore_fp8.training.build import build
+from galore_fp8.training.estimate import OVERHEAD, Sizes, estimate, model_without_data
 from galore_fp8.training.step import Stepper
+from tests.support.runs import planned
 
 # Eight cohorts in a gap of 16, so the third step refreshes.
 BASE = "model=llama_60m model.num_hidden_layers=4 data=random data.path=random:4096 optim.update_proj_gap=16"
@@ -29,7 +30,7 @@ CASES = [
 
 
 def total(*overrides):
-    config = load_config(overrides)
+    config = planned(*overrides)
     return sum(estimate(config, model_without_data(config)).values())
 
 
@@ -43,7 +44,7 @@ def train_three_steps(config):
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
     pytest.importorskip("triton")
-    from tests.tools.dry_run import dry_run
+    from tests.support.dry_run import dry_run
 
     overrides = f"{BASE} {BATCH} {case} train.cuda_graph=false".split()
     with dry_run() as allocations:
@@ -86,14 +87,14 @@ def test_the_state_is_counted_as_the_optimizer_holds_it(case):
 
 @pytest.mark.parametrize(("overrides", "gib"), [([], 23), (["optim.rank=256"], 18)])
 def test_the_24_gb_preset_fits_its_budget(overrides, gib):
-    assert total("experiment=7b_24gb", *overrides) < gib * 2**30
+    assert total("experiment=7b_24gb", *overrides, f"train.memory_limit_gib={gib}") < gib * 2**30
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the allocations are counted on a CPU")
 @pytest.mark.parametrize("rank", [1024, 256])
 def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkeypatch):
     pytest.importorskip("triton")
-    from tests.tools.dry_run import dry_run
+    from tests.support.dry_run import dry_run
 
     def take_the_memory_only(self, measure=probe.Probe.error):
         measure(self)
@@ -106,7 +107,7 @@ def test_the_preflight_fits_beside_the_model_wherever_training_does(rank, monkey
     monkeypatch.setattr(probe.Probe, "error", take_the_memory_only)
     overrides = ["experiment=7b_24gb", f"optim.rank={rank}", "model.num_hidden_layers=2"]
     with dry_run() as allocations:
-        run = build(load_config(overrides))
+        run = build(planned(*overrides))
         preflight(run.model_config, "fp8", run.world.device)
     assert allocations.peak < total(*overrides) - OVERHEAD
 
@@ -130,9 +131,9 @@ def test_fsdp_keeps_no_copies_of_the_weights_whatever_is_asked():
 
 
 def test_it_says_which_presets_and_ranks_fit_a_card(capsys):
-    assert main(["estimate", "experiment=bench_7b", "--card", "60"]) == 0
-    rows = re.findall(r"^(optim=.*?) +([\d.]+) +(yes|no)$", capsys.readouterr().out, re.MULTILINE)
+    assert main(["estimate", "experiment=bench_7b", "--card", "24"]) == 0
+    rows = re.findall(r"^(optim=.*?) +([\d.]+) +(yes|no) ", capsys.readouterr().out, re.MULTILINE)
     assert len(rows) == 6 and {fits for *_, fits in rows} == {"yes", "no"}
-    for choice, peak, fits in rows[::2]:
-        expected = total("experiment=bench_7b", *choice.split()) / 2**30
-        assert float(peak) == round(expected, 1) and (fits == "yes") == (expected < 59)
+    for choice, peak, fits in rows[4:]:
+        expected = total("experiment=bench_7b", *choice.split(), "train.memory_limit_gib=23") / 2**30
+        assert float(peak) == round(expected, 1) and fits == "yes"

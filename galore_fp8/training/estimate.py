@@ -3,6 +3,7 @@
 A run goes through phases that hold different things. The peak is that of the largest.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import chain, groupby
@@ -26,6 +27,7 @@ Usage = dict[str, int]
 
 _BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
 _FULL_GRADIENTS = "full gradients of a refresh"
+_TO_GATHER = "weights to gather, in FP8"
 # cuBLAS keeps 32 MiB for each thread and stream, and the allocator maps whole pages of 20 MiB.
 OVERHEAD = 200 * 2**20
 
@@ -48,7 +50,6 @@ class Sizes:
         self.weight, self.operand = _BYTES[config.model.dtype], _BYTES[config.precision]
         self.compute = max(2, self.operand)
         self.sharded = config.parallel.strategy == "fsdp"
-        self.reuses_weights = config.train.reuse_weights and not self.sharded
         self.queries, self.keys = (
             n * model.head_size for n in (model.num_attention_heads, model.key_value_heads)
         )
@@ -71,6 +72,16 @@ class Sizes:
         self.gemms = [[Projection.of(Weight.of(x.weight), group) for x in gemm] for gemm in block.gemms()]
         self.layer_matrices = sum(each.rows * each.columns for gemm in self.gemms for each in gemm)
 
+    @property
+    def reuses_weights(self) -> bool:
+        return self.config.train.reuse_weights and not self.sharded
+
+    def under(self, config: Config) -> "Sizes":
+        """For a config with the same weights and optimizer."""
+        sizes = copy.copy(self)
+        sizes.config = config
+        return sizes
+
 
 def model_without_data(config: Config) -> Architecture:
     """The model that `config` would build. Only a tokenizer that is named may have to be loaded."""
@@ -84,8 +95,17 @@ def model_without_data(config: Config) -> Architecture:
 
 def estimate(config: Config, model: Architecture) -> Usage:
     """The bytes that each part holds on one GPU, at the moment when torch has reserved the most."""
-    sizes = Sizes(config, model)
-    held = dict(sizes.held)
+    return _usage(Sizes(config, model))
+
+
+def peak_bytes(sizes: Sizes, ranks: int) -> int:
+    """On each of `ranks` GPUs. FSDP's buffers for the layers in flight are not counted."""
+    shared = ("weights", "gradients", "moments", _FULL_GRADIENTS, _TO_GATHER) if sizes.sharded else ()
+    return sum(size // (ranks if part in shared else 1) for part, size in _usage(sizes).items())
+
+
+def _usage(sizes: Sizes) -> Usage:
+    config, model, held = sizes.config, sizes.model, dict(sizes.held)
     passing = _forward_backward(sizes)
     needs = [
         need(sizes, b)
@@ -143,7 +163,7 @@ def _forward_backward(sizes: Sizes) -> Usage:
     workspace = max(_head_workspace(sizes, tokens), tokens * backward + (0 if reuses else max(copies) / 2))
     return {
         "copies of the weights": round(model.num_hidden_layers * sum(copies)) if reuses else 0,
-        "weights to gather, in FP8": model.num_hidden_layers * sizes.layer_matrices if gathers_fp8 else 0,
+        _TO_GATHER: model.num_hidden_layers * sizes.layer_matrices if gathers_fp8 else 0,
         "activations": round(tokens * saved),
         "workspace": round(workspace),
     }
