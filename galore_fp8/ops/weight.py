@@ -61,6 +61,7 @@ class Subspace:
         refresh_due: The coming step finds new bases, so backward forms all of G, in `param.grad`. This must
             not change between a forward pass and its backward.
         paused: Backward forms no gradient at all.
+        receive: Takes each micro-batch's gradient, which then is not added to `grad`.
     """
 
     grad: Tensor | None = None
@@ -69,6 +70,7 @@ class Subspace:
     stripe: Stripe | None = None
     refresh_due: bool = False
     paused: bool = False
+    receive: Callable[[Tensor], None] | None = None
 
 
 @dataclass(eq=False)
@@ -223,6 +225,9 @@ class Weight:
         total = None if projection is None else projection.grad
         if total is not None and self.before_gradient is not None:
             self.before_gradient()
+        if projection is not None and projection.receive is not None:
+            projection.receive(product(outputs, inputs, param.dtype))
+            return None
         if self.shard is not None:
             self._scatter(product(outputs, inputs, param.dtype), total)
             return None

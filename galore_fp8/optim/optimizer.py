@@ -13,6 +13,7 @@ from galore_fp8.optim import state
 from galore_fp8.optim.bases import BasisFinder, find_bases
 from galore_fp8.optim.bucket import Bucket, PlainBucket
 from galore_fp8.optim.galore import Matrix, MatrixBucket
+from galore_fp8.optim.into_momentum import MomentumBucket
 from galore_fp8.optim.options import DEFAULTS, Group, Options, check_options
 
 if TYPE_CHECKING:
@@ -349,7 +350,8 @@ class GaLoreAdamW(Optimizer):
             weight.subspace = None  # An earlier optimizer's would go on taking the gradient.
             alike[param.device, param.dtype, None if plain else weight.shape][index] = weight
         for weights in alike.values():
-            bucket: Any = (PlainBucket if plain else MatrixBucket)(group, weights)
+            kind = PlainBucket if plain else MomentumBucket if group["into_momentum"] else MatrixBucket
+            bucket: Any = kind(group, weights)
             (self.plain_buckets if plain else self.matrix_buckets).append(bucket)
             self.homes |= {slot.param: state.Home(bucket, slot) for slot in bucket.slots}
         self._stagger(group)

@@ -75,6 +75,7 @@ class _LibraryOptions(Options):
 
     correct_bias: Annotated[bool, Must("anything", lambda x: True)] = True
     stochastic_rounding: bool = True
+    into_momentum: bool = False
     seed: Annotated[int, Must("an integer", lambda x: isinstance(x, int))] = 0
 
 
@@ -98,6 +99,10 @@ def check_options(values: Mapping[str, Any], *, projected: bool = False, prefix:
     for name, must in _REQUIREMENTS.items():
         if name in values and not must.holds(values[name]):
             raise ValueError(f"{prefix}{name} must be {must.be}, not {values[name]!r}")
+    if values.get("into_momentum") and values.get("rank") is not None:
+        key = f"{prefix}gradient=momentum" if prefix else "into_momentum"
+        if values["rank"] != "full" or values["rule"] not in ("muon", "orthogonal"):
+            raise ValueError(f"{key} needs {prefix}rank=full, and {prefix}rule=muon or orthogonal")
     if values.get("rank") in (None, "full"):
         return
     full = f"{prefix}gradient=full" if prefix else "full gradients"

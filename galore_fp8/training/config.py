@@ -122,7 +122,7 @@ class OptimConfig(Options):
     """The optimizer's own options, some with other defaults, and what the recipe adds to them."""
 
     method: Literal["galore", "adamw"] = "galore"
-    gradient: Literal["projected", "full"] = "projected"
+    gradient: Literal["projected", "full", "momentum"] = "projected"
     schedule: Literal["cosine", "constant", "wsd"] = "cosine"
     warmup: Fraction = 0.1
     decay: Fraction = 0.2
@@ -154,6 +154,7 @@ class OptimConfig(Options):
         """Those of the matrices' group, with nothing left `auto`."""
         share = (0.25 if self.projected else 1.0) if self.residual_share == "auto" else self.residual_share
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        values["into_momentum"] = self.gradient == "momentum"
         return values | {"rank": self.rank_for(hidden_size), "residual_share": share}
 
 
@@ -264,6 +265,8 @@ class Config:
             raise ValueError("run_dir is empty; give a folder, or null for a name under runs/")
         if self.precision == "fp32" and self.model.dtype != "fp32":
             raise ValueError("precision=fp32 needs model.dtype=fp32")
+        if self.optim.gradient == "momentum" and self.parallel.strategy == "fsdp":
+            raise ValueError("optim.gradient=momentum needs parallel=ddp; FSDP divides the gradients already")
 
     @property
     def uses_pretrained_tokenizer(self) -> bool:

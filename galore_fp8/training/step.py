@@ -71,7 +71,9 @@ class Stepper:
         capturable = device.type == "cuda" and run.parallel.allows_graphs
         self.uses_graph = capturable and prefers_graph(run.config, run.model_config.hidden_size)
         if train.cuda_graph is True and not self.uses_graph:
-            logger.warning("train.cuda_graph=true is ignored: it needs one GPU and parallel=ddp")
+            logger.warning(
+                "train.cuda_graph=true is ignored: it needs one GPU, parallel=ddp and stored gradients"
+            )
         self._batches: list[Batch] = []
         self._offsets = 0  # How many each micro-batch has. Shapes change seldom, since this only grows.
         self._loss, self._count = torch.zeros((), device=device), torch.ones((), device=device)
@@ -223,7 +225,7 @@ def first_bases_passes(config: Config, width: int) -> int:
 def prefers_graph(config: Config, width: int) -> bool:
     """Whether forward and backward are CUDA graphs when they run on one GPU."""
     train = config.train
-    if config.parallel.strategy == "fsdp":
+    if config.parallel.strategy == "fsdp" or config.optim.gradient == "momentum":
         return False
     if train.cuda_graph != "auto":
         return train.cuda_graph

@@ -56,9 +56,9 @@ class CodedMomentum:
 @triton.jit(do_not_specialize=["key"])
 def _nesterov_kernel(
     grads, momenta, scales, gain, sums, peaks, norms, out, streams, key, rows, columns, batch_stride, stride,
-    rate, ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    rate, fade, ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """With `sums` [n, tiles] it only adds up each tile's squares. With `norms` [n] it writes m and `out`.
+    """With `sums` [n, tiles] it only adds up each tile's squares. Without, it writes m and any `out`.
 
     For codes, the first pass also writes each tile's `peaks` [n, tiles along a line, lines] of m, and the
     second reads their maxima [n, lines] there.
@@ -76,7 +76,7 @@ def _nesterov_kernel(
         momentum *= tl.abs(momentum) * (tl.load(scales + matrix * lines + line, line < lines, 0) / 16129)
     if gain is not None:
         grad *= tl.load(gain)
-    momentum += (grad - momentum) * rate
+    momentum += (grad - momentum * fade) * rate
     direction = momentum + (grad - momentum) * rate
     if sums is not None:
         tile = (matrix * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
@@ -94,7 +94,8 @@ def _nesterov_kernel(
             tl.store(momenta + offsets, momentum, inside)
         elif is_finite(tl.load(gain)):
             tl.store(momenta + offsets, momentum, inside)
-        tl.store(out + offsets, direction * (1 / tl.load(norms + matrix)), inside)
+        if out is not None:
+            tl.store(out + offsets, direction * (1 / tl.load(norms + matrix)), inside)
 
 
 @torch.no_grad()
@@ -114,37 +115,64 @@ def unit_nesterov(
     bytes than storing it in fp32 would. `gain` multiplies g; if it is not finite, m stays as it is.
     `grad` may be a slice of a wider stack. For shards, `join_norms` turns their norms into the wholes'.
     """
+
+    def norms_from(squares: Tensor) -> Tensor:
+        norms = squares.sum((1, 2)).sqrt_()
+        return (norms if join_norms is None else join_norms(norms)).clamp_(min=_SMALLEST_NORM)
+
+    out = grad.new_empty(grad.shape, dtype=dtype)
+    _advance(grad, momentum, 1.0 - beta, 1.0, gain, seeds, (out, norms_from))
+    return out
+
+
+@torch.no_grad()
+def add_to_momentum(
+    grad: Tensor, momentum: Tensor | CodedMomentum, *, beta: float, fades: bool, seeds: Seeds | None = None
+) -> None:
+    """m ← βm + (1−β)g if it `fades`, and m ← m + (1−β)g for the later parts of the same gradient."""
+    _advance(grad, momentum, 1.0 - beta, float(fades), None, seeds, None)
+
+
+def _advance(
+    grad: Tensor,
+    momentum: Tensor | CodedMomentum,
+    rate: float,
+    fade: float,
+    gain: Tensor | None,
+    seeds: Seeds | None,
+    unit: tuple[Tensor, Callable[[Tensor], Tensor]] | None,
+) -> None:
+    """`unit` is where D/‖D‖ goes, and what makes norms [n] of squares [n, ·, ·]."""
     coded, stored = (momentum, momentum.codes) if isinstance(momentum, CodedMomentum) else (None, momentum)
     check_stack("grad", grad, grad)
     stacks.check_gain(gain, grad.device)
     if (stored.shape, stored.device) != (grad.shape, grad.device) or not stored.is_contiguous():
         raise ValueError(f"the momentum must be contiguous {list(grad.shape)} on {grad.device}")
 
-    def norms_from(squares: Tensor) -> Tensor:
-        norms = squares.sum((1, 2)).sqrt_()
-        return (norms if join_norms is None else join_norms(norms)).clamp_(min=_SMALLEST_NORM)
-
-    rate = 1.0 - beta
     if tier(grad.device) < Tier.TRITON:
         clipped = grad.float() if gain is None else grad.float() * gain.reshape(())
-        advanced = (stored.float() if coded is None else coded.to_float()).lerp(clipped, rate)
+        before = stored.float() if coded is None else coded.to_float()
+        advanced = before.lerp(clipped, rate) if fade else before.add(clipped, alpha=rate)
         if coded is None:
             stacks.assign_unless_skipped(stored, advanced, gain)
         else:
             coded.store(advanced, seeds, gain)
-        direction = advanced.lerp_(clipped, rate)
-        return direction.div_(norms_from(direction.square())[:, None, None]).to(dtype)
+        if unit is not None:
+            direction = advanced.lerp_(clipped, rate)
+            unit[0].copy_(direction.div_(unit[1](direction.square())[:, None, None]))
+        return
 
     grid, across, scales, peaks, streams = tile_grid(grad), 0, None, None, None
     if coded is not None:
         across, scales, streams = coded.across, coded.scales, checked_streams(seeds, len(grad), grad.device)
         peaks = scales.new_empty(len(grad), grid[2 - across], grad.shape[3 - across])
-    sums, out = grad.new_empty(grid[::-1], dtype=torch.float32), grad.new_empty(grad.shape, dtype=dtype)
-    shared = (streams, step_key(seeds), *grad.shape[1:], *grad.stride()[:2], rate, across, *TILE)
+    sums = grad.new_empty(grid[::-1], dtype=torch.float32)
+    shared = (streams, step_key(seeds), *grad.shape[1:], *grad.stride()[:2], rate, fade, across, *TILE)
     with on_device(grad.device):
-        _nesterov_kernel[grid](grad, stored, scales, gain, sums, peaks, None, None, *shared)
+        if unit is not None or coded is not None:
+            _nesterov_kernel[grid](grad, stored, scales, gain, sums, peaks, None, None, *shared)
         peaks = None if peaks is None else peaks.amax(1)
-        _nesterov_kernel[grid](grad, stored, scales, gain, None, peaks, norms_from(sums), out, *shared)
+        norms, out = (None, None) if unit is None else (unit[1](sums), unit[0])
+        _nesterov_kernel[grid](grad, stored, scales, gain, None, peaks, norms, out, *shared)
     if scales is not None and peaks is not None:
         stacks.assign_unless_skipped(scales, peaks.view_as(scales), gain)
-    return out

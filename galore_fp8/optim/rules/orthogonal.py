@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
+from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, unit_nesterov
 from galore_fp8.kernels.update.normalize import rescale
 from galore_fp8.kernels.update.symmetric import quadratic, symmetric_product
 from galore_fp8.ops.weight import Shard
@@ -22,6 +23,7 @@ _ROUNDS, _SMALL_ROUNDS, _SMALL_RANK = (3, 2), (2, 2, 1), 64
 class OrthogonalMomentum(Rule):
     # Products with an r × r result fill a GPU only several at a time.
     chunk_elements = 3 * 2**25
+    coded: CodedMomentum | None = None
 
     @staticmethod
     def workspace(rows: int, columns: int) -> int:
@@ -34,13 +36,17 @@ class OrthogonalMomentum(Rule):
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
         rescale(self.orthogonalized(grad, self.momentum[span], step), out=grad)
 
+    def advance(self, grad: Tensor, span: slice, *, beta: float, fades: bool, seeds: Seeds) -> None:
+        """Take one part of a step's gradient, ahead of a `direction` whose step is `advanced`."""
+        add_to_momentum(grad, (self.coded or self.momentum)[span], beta=beta, fades=fades, seeds=seeds)
+
     @staticmethod
     def orthogonalized(grad: Tensor, momentum: Tensor | CodedMomentum, step: Step) -> Tensor:
         unit = unit_nesterov(
             grad,
             momentum,
             working_dtype(grad),
-            beta=step.group["betas"][0],
+            beta=1.0 if step.advanced else step.group["betas"][0],
             gain=step.gain,
             seeds=step.seeds,
             join_norms=step.join_norms,

@@ -34,6 +34,9 @@ class Team(Protocol):
 
     size: int
 
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add a tensor up over the ranks, in place, and return it."""
+
     def divide(self, function: Callable[[Tensor], Tensor], stack: Tensor, *, summed: bool = False) -> Tensor:
         """`function(stack)`, which treats each matrix alone. With `summed`, of all ranks' stacks' sum."""
 
@@ -53,6 +56,7 @@ class Step:
         streams: int32 [n], the parameters' positions in the optimizer.
         shard: How the first of them is cut, if it is. A rule's matrices are all cut alike.
         team: The ranks that take this step together, where dividing its work is worth the traffic.
+        advanced: The gradient is in the momentum already, and the rule is given zeros.
     """
 
     group: Group
@@ -61,6 +65,7 @@ class Step:
     streams: Tensor
     shard: Shard | None = None
     team: Team | None = None
+    advanced: bool = False
 
     @property
     def rate(self) -> float:

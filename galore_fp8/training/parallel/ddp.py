@@ -116,6 +116,9 @@ class DividedWork:
     def __init__(self, wire: Wire, rank: int) -> None:
         self.wire, self.rank, self.size = wire, rank, wire.ranks
 
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self.wire.sum(tensor)
+
     def divide(self, function: Callable[[Tensor], Tensor], stack: Tensor, *, summed: bool = False) -> Tensor:
         count, missing = len(stack), -len(stack) % self.size
         stack = F.pad(stack, (0, 0, 0, 0, 0, missing)) if missing else stack

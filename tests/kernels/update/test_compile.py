@@ -13,7 +13,7 @@ from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.galore_step import galore_adam_step
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
-from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
+from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, unit_nesterov
 from galore_fp8.kernels.update.normalize import line_norms, rescale
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes
 
@@ -61,6 +61,7 @@ def full_rank():
     for across, lines in ((1, (2, 1, 256)), (2, (2, 512, 1))):
         momentum = CodedMomentum(empty(*grad.shape, dtype=torch.int8), empty(*lines, dtype=FP32), across)
         unit_nesterov(grad, momentum, torch.float16, beta=0.9, **GUARDED)
+        add_to_momentum(grad, momentum, beta=0.9, fades=True, seeds=GUARDED["seeds"])
 
 
 EVERYWHERE = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from galore_fp8.kernels.rounding import Seeds
-from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
+from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, unit_nesterov
 from galore_fp8.kernels.update.normalize import line_norms, rescale
 from tests.support.accuracy import randn, relative_error
 
@@ -119,3 +119,17 @@ def test_an_8_bit_momentum_is_within_one_code_even_beside_an_outlier(device, acr
     before = momentum.to_float()
     unit_nesterov(grad, momentum, torch.float32, beta=0.9, gain=torch.tensor(torch.nan, device=device))
     assert torch.equal(momentum.to_float(), before)
+
+
+@pytest.mark.parametrize("across", [None, 1, 2])
+def test_a_gradient_added_in_parts_fades_the_momentum_once(device, across):
+    grad, momentum = operands(device, dtype=torch.float32)
+    if across:
+        momentum, start = coded_zeros(grad.shape, across, device), momentum
+        momentum.store(start, None, None)
+    read = momentum.to_float if across else momentum.clone
+    for fades in (True, False):
+        exact = (0.9 if fades else 1) * read().double() + 0.1 * grad.double()
+        add_to_momentum(grad, momentum, beta=0.9, fades=fades)
+        spacing = 2 / 127 * exact.abs().amax(across, keepdim=True) if across else 1e-6 * exact.abs().max()
+        assert ((read() - exact).abs() <= spacing).all()
