@@ -16,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from galore_fp8.kernels.fp8.quantized import E4M3, SQUARE_BLOCK, Quantized, dequantize
+from galore_fp8.kernels.language import ceil_div
 from galore_fp8.models.config import FULL, OPTIONS, SLIDING, Architecture
 from galore_fp8.models.families import FAMILIES, family_of
 from galore_fp8.ops.weight import Weight
@@ -26,6 +28,8 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 SHARD_BYTES = 5 * 10**9
+# Ends the name of an FP8 weight's scales. Despite that name, they are what its values are multiplied by.
+SCALE_SUFFIX = "_scale_inv"
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _TOKENIZER_FILES = (
@@ -47,6 +51,7 @@ class Pretrained:
         for name, param in model.named_parameters(remove_duplicate=False):
             aliases.setdefault(param, []).append(name)
         known = {name for names in aliases.values() for name in names}
+        known |= {name + SCALE_SUFFIX for name in known}
         # Early conversions stored RoPE's frequencies, which follow from the config.
         if extra := sorted(name for name in files.keys() - known if not name.endswith(".inv_freq")):
             raise ValueError(f"{self.name} holds {extra[0]}, which its config gives no place")
@@ -54,13 +59,31 @@ class Pretrained:
             stored = [name for name in names if name in files]
             if not stored:
                 raise ValueError(f"{self.name} lacks the weight {names[0]}")
-            weight, value = Weight.of(param), _read_tensor(files[stored[0]], stored[0])
+            weight, value = Weight.of(param), self._values(stored[0])
             if value.shape != weight.shape:
                 shapes = f"{list(value.shape)}, but its config gives {list(weight.shape)}"
                 raise ValueError(f"{self.name}: {stored[0]} is {shapes}")
-            if not all(torch.equal(value, _read_tensor(files[name], name)) for name in stored[1:]):
+            if not all(torch.equal(value, self._values(name)) for name in stored[1:]):
                 raise ValueError(f"{self.name} sets tie_word_embeddings, but {' and '.join(stored)} differ")
             weight.fill(value)
+
+    def _values(self, name: str) -> Tensor:
+        """A weight as it is stored, or in fp32 if that is in FP8."""
+        files, scale_name = self._weight_files, name + SCALE_SUFFIX
+        value = _read_tensor(files[name], name)
+        if value.itemsize > 1 and scale_name not in files:
+            return value
+        if value.dtype != E4M3 or value.dim() != 2 or scale_name not in files:
+            raise ValueError(
+                f"{self.name}: {name} is {value.dtype} {'with' if scale_name in files else 'without'} "
+                f"{scale_name}; a quantized weight must be an E4M3 matrix with it"
+            )
+        scale = _read_tensor(files[scale_name], scale_name)
+        blocks = [ceil_div(size, block) for size, block in zip(value.shape, SQUARE_BLOCK, strict=True)]
+        if list(scale.shape) != blocks or not scale.is_floating_point():
+            found = f"{scale.dtype} {list(scale.shape)}"
+            raise ValueError(f"{self.name}: {scale_name} is {found}, but its weight needs floats {blocks}")
+        return dequantize(Quantized(value, scale.float(), SQUARE_BLOCK))
 
     @functools.cached_property
     def _weight_files(self) -> dict[str, Path]:
@@ -118,7 +141,8 @@ def write_model_config(config: Architecture, folder: Path, **extra: Any) -> None
 def _from_transformers(values: dict[str, Any]) -> Architecture:
     family, rope = family_of(values["model_type"]), dict(values["rope_parameters"])
     values = values | {"partial_rotary_factor": rope.pop("partial_rotary_factor", 1)}
-    for key, required in {**family.fixed, "quantization_config": None, "partial_rotary_factor": 1}.items():
+    _check_quantization(values.get("quantization_config"))
+    for key, required in {**family.fixed, "partial_rotary_factor": 1}.items():
         if values.get(key, required) != required:
             raise ValueError(f"{key}={values[key]!r} is not supported")
     fields: Any = {field.name: values.get(field.name) for field in dataclasses.fields(Architecture)}
@@ -127,6 +151,16 @@ def _from_transformers(values: dict[str, Any]) -> Architecture:
         fields |= {"sliding_window": None, "layer_types": None}
     fields["rope_theta"] = float(rope.pop("rope_theta"))
     return Architecture(**fields | {"rope_scaling": None if rope["rope_type"] == "default" else rope})
+
+
+def _check_quantization(settings: dict[str, Any] | None) -> None:
+    if settings is None:
+        return
+    method, block = settings.get("quant_method"), settings.get("weight_block_size", SQUARE_BLOCK)
+    if method != "fp8" or tuple(block or ()) != SQUARE_BLOCK:
+        raise ValueError(
+            f"quantization_config={settings!r} is not supported, only quant_method fp8 in 128×128 blocks"
+        )
 
 
 def to_transformers(config: Architecture) -> dict[str, Any]:

@@ -183,7 +183,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool =
     if not fp8 and has_torch_function_variadic(x, weight, bias):
         return handle_torch_function(linear, (x, weight, bias), x, weight, bias)  # for `fp8_mode`
     owner = None if torch.compiler.is_compiling() else Weight.of(weight)
-    if not fp8 and (owner is None or (owner.subspace is None and owner.shard is None)):
+    if not fp8 and (owner is None or not (owner.subspace or owner.shard or owner.coded)):
         return F.linear(x, weight, bias)
     dtype, shape = compute_dtype(x), (owner or weight).shape
     if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:

@@ -11,16 +11,19 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from galore_fp8.kernels.fp8.coded import CodedMatrix, decode_into
 from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
 from galore_fp8.kernels.fp8.quantize import quantize_into
 from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.language import round_up
 from galore_fp8.ops.operands import Underflow, add_product, product
+
+Stored = Tensor | CodedMatrix
 
 
 class Role(enum.Enum):
@@ -87,7 +90,7 @@ class Shard(abc.ABC):
     length: int
 
     @abc.abstractmethod
-    def gather(self) -> Tensor:
+    def gather(self) -> Stored:
         """The whole weight."""
 
     @abc.abstractmethod
@@ -112,6 +115,8 @@ class Weight:
 
     Attributes:
         param: The storage: all of the weight, or this rank's `shard` of it.
+        coded: The storage instead, if that is in 8 bits. `param` then has only the shape, the `.grad` and the
+            dtype of gradients: it is one NaN, repeated, so that whatever reads it by mistake shows.
         name, role: Set by the model that lists it.
         subspace: Set by an optimizer that wants backward to project.
         before_gradient: Called before backward adds to the subspace's R.
@@ -122,6 +127,7 @@ class Weight:
 
     def __init__(self, param: Tensor) -> None:
         self.param, self.name, self.role = param, "", Role.OTHER
+        self.coded: CodedMatrix | None = None
         self.shard: Shard | None = None
         self.subspace: Subspace | None = None
         self.before_gradient: Callable[[], None] | None = None
@@ -138,7 +144,8 @@ class Weight:
         return weight
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Weight.of, (self.param, self.name, self.role)  # A copy is tied to no optimizer.
+        # A copy is tied to no optimizer.
+        return Weight.of, (self.param, self.name, self.role), {"coded": self.coded}
 
     # Storage.
 
@@ -147,23 +154,50 @@ class Weight:
         """Of the whole weight."""
         return self.param.shape if self.shard is None else self.shard.whole
 
+    @property
+    def stored(self) -> Stored:
+        return self.param if self.coded is None else self.coded
+
+    @property
+    def nbytes(self) -> int:
+        return self.param.nbytes if self.coded is None else self.coded.codes.nbytes + self.coded.scales.nbytes
+
+    def use_8_bits(self) -> None:
+        """Choose that storage for a matrix on the meta device. Only `operand` can then read it."""
+        assert self.param.is_meta and self.param.dim() == 2
+        self.coded = CodedMatrix.zeros(self.shape, "meta")
+
     def allocate(self, device: torch.device | str) -> None:
         """Give the parameter empty storage on `device`. It stays the same object, so ties hold."""
-        storage = torch.empty_like(
-            self._own_part(self.param.new_empty(self.shape, device="meta")), device=device
-        )
+        outline = self._own_part(self.param.new_empty(self.shape, device="meta"))
+        if self.coded is None:
+            storage = torch.empty_like(outline, device=device)
+        else:
+            self.coded = CodedMatrix.zeros(outline.shape, device)
+            storage = outline.new_full((), torch.nan, device=device).expand(outline.shape)
         torch.utils.swap_tensors(self.param, nn.Parameter(storage, self.param.requires_grad))
 
     @torch.no_grad()
     def fill(self, whole: Tensor) -> None:
-        self.param.copy_(self._own_part(whole))
+        if self.coded is None:
+            self.param.copy_(self._own_part(whole))
+        else:
+            self.coded.store(self._own_part(whole))
+
+    @torch.no_grad()
+    def peak(self) -> Tensor:
+        """The largest magnitude here, or in 8 bits a close bound on it. It is NaN if any value is."""
+        if self.coded is not None:
+            return self.coded.scales.max() * 127
+        return torch.stack(self.param.aminmax()).abs().max().float()
 
     def value(self) -> Tensor:
         """The whole weight, for an op that leaves its gradient to autograd."""
+        assert self.coded is None
         return self.param if self.shard is None else _Gathered.apply(self, self.param)
 
-    def _whole(self) -> Tensor:
-        return self.param if self.shard is None else self.shard.gather()
+    def _whole(self) -> Stored:
+        return self.stored if self.shard is None else self.shard.gather()
 
     def _own_part(self, whole: Tensor) -> Tensor:
         shard = self.shard
@@ -251,7 +285,7 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Weight, param: Tensor) -> Tensor:
         ctx.weight = weight
-        return weight._whole().detach()
+        return cast(Tensor, weight._whole()).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
@@ -288,25 +322,34 @@ def watching_underflow(weights: Sequence[Weight]) -> Iterator[Underflow]:
             weight.underflow = None
 
 
-def stack_starts(matrices: Sequence[Weight | Tensor]) -> list[int]:
+def stack_starts(matrices: Sequence[Weight | Stored]) -> list[int]:
     """The row where each matrix begins in their stack, then its height. No block spans two matrices."""
     if len(matrices) == 1:
         return [0, matrices[0].shape[0]]
     return [0, *accumulate(round_up(matrix.shape[0], BLOCK) for matrix in matrices)]
 
 
-def _stack(matrices: Sequence[Tensor], width: int, wanted: Form, dtype: torch.dtype | None) -> Forms:
+def _stack(matrices: Sequence[Stored], width: int, wanted: Form, dtype: torch.dtype | None) -> Forms:
     starts = stack_starts(matrices)
-    shape = (starts[-1], width)
+    shape, first = (starts[-1], width), matrices[0]
+    like = first if isinstance(first, Tensor) else first.codes
     if dtype is None:
-        copy = Forms.empty(shape, wanted, matrices[0], SQUARE_BLOCK)
+        copy = Forms.empty(shape, wanted, like, SQUARE_BLOCK)
         for matrix, start, end in zip(matrices, starts, starts[1:], strict=False):
-            quantize_into(matrix, copy if len(matrices) == 1 else copy.narrow(0, start, end - start))
+            part = copy if len(matrices) == 1 else copy.narrow(0, start, end - start)
+            if isinstance(matrix, Tensor):
+                quantize_into(matrix, part)
+            else:
+                decode_into(matrix, part)
         return copy
-    if matrices[0].shape == shape:
-        return Forms(matrices[0].detach().to(dtype))
-    is_padded = sum(matrix.numel() for matrix in matrices) < shape[0] * width
-    plain = (torch.zeros if is_padded else torch.empty)(shape, dtype=dtype, device=matrices[0].device)
+    if isinstance(first, Tensor) and first.shape == shape:
+        return Forms(first.detach().to(dtype))
+    is_padded = sum(matrix.shape.numel() for matrix in matrices) < shape[0] * width
+    plain = (torch.zeros if is_padded else torch.empty)(shape, dtype=dtype, device=like.device)
     for matrix, start in zip(matrices, starts, strict=False):
-        plain[start : start + len(matrix), : matrix.shape[1]] = matrix
+        values = plain[start : start + matrix.shape[0], : matrix.shape[1]]
+        if isinstance(matrix, Tensor):
+            values.copy_(matrix)
+        else:
+            decode_into(matrix, Forms(values))
     return Forms(plain)

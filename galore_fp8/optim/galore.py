@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.product.kernel import IdentityBand
+from galore_fp8.kernels.product.kernel import IdentityBand, ScaledMatrices
 from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.ops.weight import Stripe, Subspace, Weight
 from galore_fp8.optim.bases import Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket, Slot, size_of
+from galore_fp8.optim.coded import Drift, update_codes
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.projection import Projection
 from galore_fp8.optim.rules import RULES
@@ -127,6 +128,7 @@ class MatrixBucket(Bucket[Matrix]):
     Attributes:
         projectors: The stacked bases, each widened by the projection's stripe.
         grads: The stacked Rs if backward projects, else None.
+        keeps_drift: The weights are in 8 bits, and are rounded once for each basis instead of at each step.
     """
 
     def __init__(self, group: Group, weights: dict[int, Weight]) -> None:
@@ -140,6 +142,9 @@ class MatrixBucket(Bucket[Matrix]):
         )
         self.grads: Tensor | None = None
         self.rule: Rule | None = None
+        self.drift: Drift | None = None
+        is_coded = self.slots[0].weight.coded is not None
+        self.keeps_drift = is_coded and group["track_drift"] and projection.side != "none"
         # 16 bytes apart, since Triton compiles a kernel again for pointers of another alignment.
         self._stripe_starts = torch.zeros(len(self.slots), 4, dtype=torch.int32, device=self.device)[:, 0]
         for matrix in self.slots:
@@ -167,7 +172,9 @@ class MatrixBucket(Bucket[Matrix]):
         """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
         # By the whole weight's sizes: the ranks must agree, however unevenly they are cut.
         elements = max(self.slots[0].weight.shape) * self.projection.width
-        length = max(1, RULES[self.group["rule"]].chunk_elements // elements)
+        # Whoever stores weights in 8 bits has more need of the memory than of the last of the speed.
+        room = RULES[self.group["rule"]].chunk_elements // (1 if self.slots[0].weight.coded is None else 3)
+        length = max(1, room // elements)
         return length if self.team is None else round_up(length, self.team.size)
 
     def project_in_backward(self) -> None:
@@ -264,6 +271,9 @@ class MatrixBucket(Bucket[Matrix]):
         rule.direction(grads[:, :rows, :columns], span, step)
 
         params, step_size = [matrix.param for matrix in matrices], step.rate * factor
+        if matrices[0].weight.coded is not None:
+            self._update_codes(span, grads, residual, step_size, step)
+            return
         if projection.side == "none":
             full_rank_update(
                 params, grads, step_size=step_size, decay=step.decay, gain=step.gain, seeds=step.seeds
@@ -281,15 +291,34 @@ class MatrixBucket(Bucket[Matrix]):
             band=band,
         )
 
+    def _update_codes(
+        self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step
+    ) -> None:
+        matrices, projection, decay = self.slots[span], self.projection, step.decay
+        weights = [coded for matrix in matrices if (coded := matrix.weight.coded) is not None]
+        if self.keeps_drift:
+            drift, (rows, columns) = self._drift(), projection.moment_shape
+            for matrix in matrices:
+                if matrix.refreshed:
+                    drift.restart(matrix.position, step.gain)
+            periods = [(m.steps - m.offset) // self.group["update_proj_gap"] for m in matrices]
+            low_rank = directions[:, :rows, :columns]
+            drift.advance(span, weights, low_rank, [m.bases for m in matrices], periods, step_size, step)
+            if residual is None and not projection.stripe_width:
+                return
+            low_rank.zero_()  # What is left lies outside the subspace.
+            decay = 0.0
+        update_codes(weights, directions, self.projectors.select(span), residual, step_size, decay, step)
+
     def tensors(self, slot: Matrix) -> dict[str, Tensor]:
         # Until its step is taken, a refresh is no part of the state.
         bases = (slot.replaced or Bases(None, None)) if slot.refreshed or not slot.has_bases else slot.bases
         fields = {side: basis for side, basis in bases._asdict().items() if basis is not None}
-        return fields | (self._rule().tensors(slot.position) if slot.steps else {})
+        return fields | (self._history(slot) if slot.steps else {})
 
     def reset(self, slot: Matrix, steps: int, started: bool) -> None:
         if slot.steps and not steps:
-            for stored in self._rule().tensors(slot.position).values():
+            for stored in self._history(slot).values():
                 stored.zero_()
         slot.steps, slot.has_bases = steps, started and self.projection.side != "none"
         slot.plan(self.group["update_proj_gap"])
@@ -297,15 +326,28 @@ class MatrixBucket(Bucket[Matrix]):
 
     def footprint(self) -> Counter[str]:
         projection, count = self.projection, len(self.slots)
-        rule = self._new_rule(1, torch.device("meta"))
+        meta = torch.device("meta")
+        history = self._new_rule(1, meta).tensors(0)
+        if self.keeps_drift:
+            history |= Drift((1, *projection.moment_shape), meta).tensors(0)
         gradient = (
             projection.rows * projection.columns if self.grads is None else math.prod(projection.grad_shape)
         )
         return Counter(
             gradients=count * gradient * self.dtype.itemsize,
-            moments=count * size_of(rule.tensors(0)),
+            moments=count * size_of(history),
             bases=count * projection.basis_elements * self.dtype.itemsize,
         )
+
+    def _history(self, slot: Matrix) -> dict[str, Tensor]:
+        """What its steps so far have left behind."""
+        drift = self._drift().tensors(slot.position) if self.keeps_drift else {}
+        return self._rule().tensors(slot.position) | drift
+
+    def _drift(self) -> Drift:
+        if self.drift is None:
+            self.drift = Drift((len(self.slots), *self.projection.moment_shape), self.device)
+        return self.drift
 
     def _rule(self) -> Rule:
         if self.rule is None:

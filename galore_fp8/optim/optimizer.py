@@ -14,6 +14,7 @@ from galore_fp8.optim.bases import BasisFinder, find_bases
 from galore_fp8.optim.bucket import Bucket, PlainBucket
 from galore_fp8.optim.galore import Matrix, MatrixBucket
 from galore_fp8.optim.into_momentum import MomentumBucket
+from galore_fp8.optim.lean import LeanBucket
 from galore_fp8.optim.options import DEFAULTS, Group, Options, check_options
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class GaLoreAdamW(Optimizer):
         self.grad_norm: Tensor | None = None
         self.find_bases: BasisFinder = find_bases
         self.escort: Escort | None = None
-        self.plain_buckets: list[PlainBucket] = []
+        self.plain_buckets: list[PlainBucket | LeanBucket] = []
         self.matrix_buckets: list[MatrixBucket] = []
         self.homes: dict[Tensor, state.Home] = {}
         self._gain: Tensor | None = None
@@ -276,17 +277,17 @@ class GaLoreAdamW(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state.check_saved_groups(state_dict["param_groups"], self.param_groups)
         self.follow_parameters()
-        groups = self.param_groups
+        groups, version = self.param_groups, state_dict["param_groups"][0]["state_version"]
         # Torch would cast every tensor to its parameter's dtype, so it gets only the groups.
         super().load_state_dict({**state_dict, "state": {}})
         # The buckets hold the dictionaries that torch has just replaced.
         for group, loaded in zip(groups, self.param_groups, strict=True):
-            group.update(loaded)
+            group.update(loaded, state_version=state.VERSION)
             self._stagger(group)
         self.param_groups = groups
         keys = [key for saved in state_dict["param_groups"] for key in saved["params"]]
         for key, param in zip(keys, (p for group in groups for p in group["params"]), strict=True):
-            self.homes[param].load(f"parameter {key}", state_dict["state"].get(key, {}))
+            self.homes[param].load(f"parameter {key}", state_dict["state"].get(key, {}), version)
         self._publish_state(rebuild=True)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -348,9 +349,9 @@ class GaLoreAdamW(Optimizer):
         for index, param in enumerate(group["params"], start=len(self.homes)):
             weight = Weight.of(param)
             weight.subspace = None  # An earlier optimizer's would go on taking the gradient.
-            alike[param.device, param.dtype, None if plain else weight.shape][index] = weight
-        for weights in alike.values():
-            kind = PlainBucket if plain else MomentumBucket if group["into_momentum"] else MatrixBucket
+            form = None if plain else (weight.shape, weight.coded is None)
+            alike[_kind_of_bucket(group, param), param.device, param.dtype, form][index] = weight
+        for (kind, *_), weights in alike.items():
             bucket: Any = kind(group, weights)
             (self.plain_buckets if plain else self.matrix_buckets).append(bucket)
             self.homes |= {slot.param: state.Home(bucket, slot) for slot in bucket.slots}
@@ -364,6 +365,12 @@ class GaLoreAdamW(Optimizer):
             matrix.offset = position * count // len(matrices) * group["update_proj_gap"] // count
 
 
+def _kind_of_bucket(group: Group, param: Tensor) -> type[Bucket[Any]]:
+    if group.get("rank") is not None:
+        return MomentumBucket if group["into_momentum"] else MatrixBucket
+    return LeanBucket if group["lean"] and param.dim() == 2 and param.numel() else PlainBucket
+
+
 def _check_group(group: Group) -> None:
     check_options(group)
     if "max_grad_norm" in group:
@@ -371,6 +378,8 @@ def _check_group(group: Group) -> None:
     if len(set(group["params"])) < len(group["params"]):
         raise ValueError("a parameter is listed twice")
     for index, param in enumerate(group["params"]):
+        if group.get("rank") is None and Weight.of(param).coded is not None:
+            raise ValueError('8-bit weights need a group with a rank; with "full", the adam rule is AdamW')
         if group.get("rank") is not None and (param.dim() != 2 or param.numel() == 0):
             name = group["param_names"][index] if "param_names" in group else index
             raise ValueError(

@@ -53,6 +53,7 @@ class Options:
     weight_decay: Magnitude = 0.0
     moments: Literal["param", "fp32", "bf16", "8bit"] = "param"
     allow_tf32: bool = False
+    lean: bool = False
     # The rest has no meaning for plain AdamW.
     rank: Annotated[
         int | str | None, Must("a positive integer, or full", lambda x: x in (None, "full") or _is_count(x))
@@ -62,6 +63,7 @@ class Options:
     refresh: Literal["subspace", "svd"] = "subspace"
     cohorts: Annotated[int | None, Must(_COUNT.be, lambda x: x is None or _is_count(x))] = None
     carry_moments: bool = False
+    track_drift: bool = False
     rule: Annotated[str, Must(" or ".join(_RULE_FILES), _is_rule)] = "adam"
     orthogonal_rms: Annotated[float, Must("a finite number above 0", lambda x: _is_size(x) and x > 0)] = 0.25
     residual: bool = False

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from galore_fp8.optim.bucket import Bucket, Slot
 
-VERSION = 1
+VERSION = 2  # In version 1, the orthogonal rule kept its momentum in BF16 when asked for 8 bits.
 # The options that decide what a state's tensors mean.
 LAYOUT_KEYS = ("rank", "proj_type", "moments", "rule", "residual", "residual_share")
 
@@ -25,10 +25,18 @@ class Home(NamedTuple):
         return {"step": self.slot.steps, **tensors} if tensors else {}
 
     @torch.no_grad()
-    def restore(self, name: str, steps: int, fields: Collection[str], read: Callable[[str], Tensor]) -> None:
+    def restore(
+        self, name: str, steps: int, fields: Collection[str], read: Callable[[str], Tensor], version: int
+    ) -> None:
         """Copy a saved state in, one tensor at a time, so that every buffer keeps its address."""
         self.bucket.reset(self.slot, steps, bool(fields))
         tensors = self.bucket.tensors(self.slot)
+        coded = getattr(getattr(self.bucket, "rule", None), "coded", None)
+        if version == 1 and coded and set(fields) ^ set(tensors) == {"exp_avg", *coded.tensors()}:
+            momentum, own = read("exp_avg"), coded[self.slot.position]
+            if momentum.shape == own.codes.shape:
+                own.store(momentum.to(own.codes.device, torch.float32), None, None)
+                fields = tensors = {field: live for field, live in tensors.items() if field in fields}
         if set(fields) != set(tensors):
             raise ValueError(
                 f"the saved optimizer state of {name} holds {sorted(fields)}, "
@@ -43,14 +51,15 @@ class Home(NamedTuple):
                 )
             live.copy_(saved)
 
-    def load(self, name: str, snapshot: Mapping[str, Any]) -> None:
-        self.restore(name, int(snapshot.get("step", 0)), snapshot.keys() - {"step"}, snapshot.__getitem__)
+    def load(self, name: str, snapshot: Mapping[str, Any], version: int = VERSION) -> None:
+        fields = snapshot.keys() - {"step"}
+        self.restore(name, int(snapshot.get("step", 0)), fields, snapshot.__getitem__, version)
 
 
 def check_version(version: Any) -> None:
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         found = "was not written by this optimizer" if version is None else f"has format version {version}"
-        raise ValueError(f"the saved optimizer state {found}; this release reads version {VERSION}")
+        raise ValueError(f"the saved optimizer state {found}; this release reads up to {VERSION}")
 
 
 def check_saved_groups(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
@@ -83,7 +92,9 @@ def import_named(homes: Mapping[str, Home], tensors: Mapping[str, Tensor], meta:
     if missing := {f"{name}/{field}" for name in saved for field in saved[name]["fields"]} - set(tensors):
         raise ValueError(f"the saved optimizer state lacks {min(missing)}")
     for name, home in homes.items():
-        home.restore(name, saved[name]["step"], saved[name]["fields"], _reader(tensors, name))
+        home.restore(
+            name, saved[name]["step"], saved[name]["fields"], _reader(tensors, name), meta["version"]
+        )
 
 
 def _reader(tensors: Mapping[str, Tensor], name: str) -> Callable[[str], Tensor]:

@@ -56,6 +56,7 @@ _FP8_CHECKS = [
     Check("quantize 1×128 and 128×128", "quantize", partial(_row_quantizer, wanted=_BOTH | Form.SQUARE)),
     Check("quantize 128×128", "quantize", _weight_quantizer, True),
     Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
+    Check("quantize 128×128 from 8 bits", "quantize", gemms.decoder),
     Check("quantize with stripes", "quantize", gemms.widened, True),
     Check("gemm forward", "gemm", gemms.dense, True),
     Check("gemm input gradient", "gemm", partial(gemms.dense, backward=True)),
@@ -82,6 +83,7 @@ _OTHER_CHECKS = [
     Check("low-rank update", "optimizer", optimizer.update, True),
     Check("low-rank update, striped", "optimizer", optimizer.update_with_stripe, True),
     Check("full-rank update", "optimizer", optimizer.update_at_full_rank, True),
+    Check("update of 8-bit weights", "optimizer", optimizer.update_in_8_bits),
     Check("residual update", "optimizer", optimizer.residual),
     Check("galore step, hybrid", "optimizer", partial(optimizer.galore_step, kernel="hybrid")),
     Check("galore step, fused", "optimizer", partial(optimizer.galore_step, kernel="fused")),
@@ -111,11 +113,19 @@ def run_check(
     return Verdict(None if error <= probe.tolerance else fault, probe, error)
 
 
-def preflight(model_config: Architecture, precision: str, device: torch.device) -> None:
-    """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel."""
+def preflight(model_config: Architecture, precision: str, device: torch.device, coded: bool = False) -> None:
+    """Run the essential checks, and raise a `TrainingError` that names the first faulty kernel.
+
+    With `coded`, those of 8-bit weights are essential too.
+    """
     fp8 = precision == "fp8" and supports_fp8(device)
+    needed: dict[object, bool] = {
+        layers.qk_norm: has_qk_norm(model_config),
+        gemms.decoder: coded,
+        optimizer.update_in_8_bits: coded,
+    }
     for check in checks(fp8):
-        if not (check.essential or (check.probe is layers.qk_norm and has_qk_norm(model_config))):
+        if not (check.essential or needed.get(check.probe)):
             continue
         if fault := run_check(check, model_config, fp8, device, check.preflight_tokens).fault:
             raise TrainingError(f"the {check.kernel} kernel {fault}. `galore-fp8 smoke` checks every kernel")

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from galore_fp8.kernels import blockwise_gemm, grouped_gemm, masked_grouped_gemm, matmul, quantize
 from galore_fp8.kernels.dispatch import Tier, force_tier
-from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.coded import CodedMatrix, decode_into
+from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups, widen
 from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, SQUARE_BLOCK, Quantized, dequantize
 from galore_fp8.kernels.gemm.grouped import contiguous_grouped_gemm, group_blocks, grouped_weight_gradient
@@ -23,6 +24,15 @@ def quantizer(s: Inputs, wanted: Form, block: tuple[int, int], dtype: torch.dtyp
     x = s.normal(s.tokens if block == ROW_BLOCK else s.inner, s.width, dtype=dtype)
     call = functools.partial(forms_of, x, wanted, block)
     return Probe(x.shape, call, each_form(call(), x.float()), E4M3_ERROR)
+
+
+def decoder(s: Inputs) -> Probe:
+    coded = CodedMatrix.zeros((s.inner, s.width), s.device)
+    coded.store(s.normal(s.inner, s.width))
+    out = Forms.empty(coded.shape, Form.ROWS | Form.COLUMNS, coded.codes, SQUARE_BLOCK)
+    call = functools.partial(decode_into, coded, out)
+    call()
+    return Probe(coded.shape, call, each_form(out, coded.to_float()), E4M3_ERROR)
 
 
 def widened(s: Inputs) -> Probe:

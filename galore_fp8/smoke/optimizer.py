@@ -9,11 +9,13 @@ from torch import Tensor
 
 from galore_fp8.kernels import galore_adam_step
 from galore_fp8.kernels.dispatch import Tier, tier
+from galore_fp8.kernels.fp8.coded import CodedMatrix, decode
 from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.kernel import IdentityBand
 from galore_fp8.kernels.product.operands import fp32_product
 from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.coded import coded_update
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
@@ -123,6 +125,16 @@ def update_at_full_rank(s: Inputs) -> Probe:
     call = functools.partial(full_rank_update, weights, directions, step_size=1.0)
     call()
     return Probe(directions.shape, call, list(zip(weights, -directions.float(), strict=True)), FP32_ERROR)
+
+
+def update_in_8_bits(s: Inputs) -> Probe:
+    """One step, then one that takes it back in favour of another."""
+    first, second = s.normal(2, 1, s.inner, s.width)
+    weight = CodedMatrix.zeros(first.shape[1:], s.device)
+    coded_update([weight], first, step_size=1.0)
+    call = functools.partial(coded_update, [weight], second, applied=first, step_size=1.0)
+    call()
+    return Probe(weight.shape, call, [(decode(weight, torch.bfloat16), -second[0].float())], E4M3_ERROR)
 
 
 def update_with_stripe(s: Inputs) -> Probe:

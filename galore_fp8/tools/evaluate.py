@@ -12,7 +12,7 @@ from galore_fp8.models import Architecture, Decoder
 from galore_fp8.models.hf import open_pretrained, open_tokenizer
 from galore_fp8.ops.weight import keeping_operands
 from galore_fp8.training.build import outline_model
-from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.checkpoint import find_checkpoint, load_weights
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
 from galore_fp8.training.device import choose_device, usable_precision
@@ -41,9 +41,7 @@ def evaluate_run(run_dir: Path, config: Config, *, own_data: bool) -> dict[str, 
     else:
         raise ValueError(f"{run_dir} holds no tokenizer to read {config.data.path} with")
     model = _empty_model(record.model, config)
-    with torch.no_grad():
-        for name, param in model.named_parameters():
-            param.copy_(checkpoint.weights[name])
+    load_weights(checkpoint, model)
     return {**_measure(model, corpus, config), "step": checkpoint.step}
 
 

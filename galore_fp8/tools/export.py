@@ -109,5 +109,4 @@ def _plan_fp8(weights: list[Weight]) -> tuple[set[str], dict[str, Any]]:
 def _fp8_tensors(name: str, weight: Tensor) -> dict[str, Tensor]:
     rows, columns = weight.shape
     blocks = quantize(F.pad(weight, (0, -columns % BLOCK, 0, -rows % BLOCK)), SQUARE_BLOCK)
-    # Despite its name, the scale is what the values are multiplied by.
-    return {name: blocks.data, f"{name}_scale_inv": blocks.scale}
+    return {name: blocks.data, name + hf.SCALE_SUFFIX: blocks.scale}

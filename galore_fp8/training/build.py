@@ -26,7 +26,8 @@ from galore_fp8.training.parallel import DataParallel, FullySharded, Parallel, W
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# Of the parameters and their gradients. With 8-bit matrices, that is of all else.
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": torch.bfloat16}
 # Rows of logits must be 16-byte aligned for the head's GEMMs to use the tensor cores well.
 _VOCAB_MULTIPLE = 8
 # The fields of an `Architecture` on which no weight's shape depends.
@@ -111,13 +112,17 @@ def build(
 def outline_model(config: Config, sizes: Architecture, precision: str) -> Decoder:
     """On the meta device: its weights have shapes and dtypes, and no storage yet."""
     with torch.device("meta"):
-        return Decoder(
+        model = Decoder(
             sizes,
             fp8=precision == "fp8",
             fused=config.model.fused,
             activation_checkpointing=config.model.activation_checkpointing,
             checkpoint_span=config.model.checkpoint_span,
         ).to(_DTYPES[config.model.dtype])
+    for weight in model.weights():
+        if config.model.dtype == "8bit" and weight.role is Role.MATRIX:
+            weight.use_8_bits()
+    return model
 
 
 def _strategy(config: Config, world: World, model: Decoder, precision: str) -> Parallel:
@@ -132,6 +137,12 @@ def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
     options = config.optim.options(model.config.hidden_size)
     options["allow_tf32"] &= config.precision != "fp32"
     own = {name: options.pop(name) for name in ("rank", "scale")}
+    if own["rank"] is None and config.model.dtype == "8bit":
+        own |= {
+            "rank": "full",
+            "rule": "adam",
+            "into_momentum": False,
+        }  # AdamW too, by way of the step that can write codes.
     groups: list[dict[str, Any]] = [
         {"params": [], **own},
         {"params": []},
@@ -202,6 +213,16 @@ def describe(run: Run) -> None:
     state = held["moments"] + held["bases"]
     adamw = 2 * sum(param.nbytes for param in run.model.parameters())
     logger.info("optimizer state: %s, %.2f of AdamW's %s", _size(state), state / adamw, _size(adamw))
+    if (
+        config.model.dtype == "8bit"
+        and config.model.pretrained
+        and (optim.residual or not isinstance(rank, int))
+    ):
+        logger.warning(
+            "8-bit weights round %s afresh at each step, which costs a long fine-tune loss; "
+            "use model.dtype=bf16, or a low rank with optim.residual=false",
+            "the residual" if isinstance(rank, int) else "a full-rank update",
+        )
     if config.model.pretrained is not None and not config.uses_pretrained_tokenizer:
         logger.warning(
             "data.tokenizer=%s replaces the tokenizer that %s learned with; data.tokenizer=null keeps that",

@@ -54,7 +54,7 @@ class ModelConfig:
     mlp_bias: bool = False
     sliding_window: Length | None = None
     layer_types: Names | None = None
-    dtype: Literal["fp32", "bf16"] = "fp32"
+    dtype: Literal["fp32", "bf16", "8bit"] = "fp32"
     fused: bool = True
     activation_checkpointing: bool = False
     checkpoint_span: Size = 1
@@ -310,6 +310,8 @@ def choose_defaults(config: Config) -> Config:
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
     # An experiment's rank is for the low-rank presets, though it is composed after them all.
     rank: dict[str, Any] = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}
+    if config.model.dtype == "8bit" and config.model.pretrained is not None:
+        rates = rates | {"track_drift": True}  # Steps at those rates are far finer than the codes.
     chosen = {name: value for name, value in (rates | rank).items() if f"optim.{name}" not in command.keys}
     optim = dataclasses.replace(config.optim, **chosen, width_exponent=0.0)  # It is applied once.
     return dataclasses.replace(config, optim=optim).given_by(command)

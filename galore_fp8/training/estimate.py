@@ -15,6 +15,7 @@ from galore_fp8.models.block import Block
 from galore_fp8.models.families import has_qk_norm
 from galore_fp8.ops.head import GRADIENT_ROWS, chunk_rows
 from galore_fp8.ops.weight import Role, Weight
+from galore_fp8.optim.coded import SCRATCH_ELEMENTS
 from galore_fp8.optim.galore import MatrixBucket
 from galore_fp8.optim.projection import Projection
 from galore_fp8.optim.rules import RULES
@@ -25,7 +26,7 @@ from galore_fp8.training.step import first_bases_passes, prefers_graph
 
 Usage = dict[str, int]
 
-_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
+_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1, "8bit": 2}  # Beside 8-bit matrices, all else is BF16.
 _FULL_GRADIENTS = "full gradients of a refresh"
 _TO_GATHER = "weights to gather, in FP8"
 # cuBLAS keeps 32 MiB for each thread and stream, and the allocator maps whole pages of 20 MiB.
@@ -63,7 +64,7 @@ class Sizes:
         assert isinstance(block, Block)
         self.parameters = sum(weight.shape.numel() for weight in weights)
         footprint = self.optimizer.footprint()
-        self.held = {"weights": self.weight * self.parameters}
+        self.held = {"weights": sum(weight.nbytes for weight in weights)}
         self.held |= {part: footprint[part] for part in ("gradients", "moments", "bases")}
         self.matrices = [weight.shape.numel() for weight in weights if weight.role is Role.MATRIX]
         self.fused = config.model.fused and not block.obstacle_to_fusing()
@@ -110,7 +111,7 @@ def _usage(sizes: Sizes) -> Usage:
     needs = [
         need(sizes, b)
         for b in sizes.optimizer.matrix_buckets
-        for need in (_refresh_workspace, _rule_workspace)
+        for need in (_refresh_workspace, _rule_workspace, _coding_workspace)
     ]
     optimizer = {"optimizer's workspace": max(needs, default=0)}
     optim, cohort, phases = config.optim, 0, []
@@ -252,6 +253,17 @@ def _refresh_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
     finding = batch * (is_copied * sizes.weight * elements + 4 * 8 * basis)
     moments = 3 if optim.moments == "8bit" else 5
     return max(finding, 4 * (moments * math.prod(projection.moment_shape) + 3 * basis))
+
+
+def _coding_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
+    """The updates of 8-bit weights at full size; with a drift, that and a chunk's sums, before and after."""
+    projection, chunk = bucket.projection, min(len(bucket.slots), bucket.chunk_length)
+    if bucket.slots[0].weight.coded is None or projection.side == "none":
+        return 0
+    elements = projection.rows * projection.columns
+    if bucket.keeps_drift:
+        return 2 * sizes.weight * (elements + chunk * math.prod(projection.moment_shape))
+    return sizes.weight * elements * max(1, min(chunk, SCRATCH_ELEMENTS // elements))
 
 
 def _rule_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:

@@ -52,6 +52,8 @@ FORMER_VALUES: dict[str, Any] = {
     "model.mlp_bias": False,
     "model.sliding_window": None,
     "model.layer_types": None,
+    "optim.lean": False,
+    "optim.track_drift": False,
     "train.sample_prompts": None,
 }
 _LEASE_SECONDS = 30.0

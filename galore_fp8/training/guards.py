@@ -105,8 +105,7 @@ class Guard:
 
 def huge_weights(run: Run) -> str | None:
     """Such weights overflow the norms, whose output is then zero: the loss looks like a new model's."""
-    extremes = [value.float() for w in run.model.parameters() if w.numel() for value in w.detach().aminmax()]
-    sound = bool(torch.stack(extremes).abs().max() < _LARGEST_WEIGHT)
+    sound = bool(torch.stack([weight.peak() for weight in run.model.weights()]).max() < _LARGEST_WEIGHT)
     return f"a weight is not finite, or past {_LARGEST_WEIGHT}" if run.world.steps.max(1 - sound) else None
 
 
@@ -114,7 +113,8 @@ def require_room(config: Config, sizes: Architecture, world: World) -> None:
     """Refuse a model whose weights and gradients alone are too large, before the system kills the process."""
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in Decoder(sizes).parameters())
-    needed = parameters * (4 if config.model.dtype == "fp32" else 2) * (1 if config.optim.projected else 2)
+    weight, gradient = {"fp32": (4, 4), "bf16": (2, 2), "8bit": (1, 2)}[config.model.dtype]
+    needed = parameters * (weight + (0 if config.optim.projected else gradient))
     needed //= world.size if config.parallel.strategy == "fsdp" else 1
     on_gpu = world.device.type == "cuda"
     memory = psutil.virtual_memory().total
@@ -129,7 +129,7 @@ def require_room(config: Config, sizes: Architecture, world: World) -> None:
 
 def first_non_finite(run: Run, replay: Callable[[], None]) -> str:
     """Where a bad step goes wrong, in words. `replay` repeats its forward and backward, on every rank."""
-    checks = {f"the weight {name}": _is_finite(weight) for name, weight in run.model.named_parameters()}
+    checks = {f"the weight {weight.name}": _is_finite(weight.peak()) for weight in run.model.weights()}
     body = run.model.model
     stages = {f"model.layers.{index}": layer for index, layer in enumerate(body.layers)}
 

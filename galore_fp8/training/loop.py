@@ -71,7 +71,7 @@ def train(config: Config) -> Row | None:
 
         describe(run)
         if config.train.preflight:
-            preflight(run.model_config, run.precision, world.device)
+            preflight(run.model_config, run.precision, world.device, config.model.dtype == "8bit")
         if saved:
             with resume.naming_optim_changes(folder, config):
                 checkpoints.restore(saved)

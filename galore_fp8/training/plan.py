@@ -191,6 +191,8 @@ def _savings(config: Config, model: Architecture) -> list[Settings]:
     if not isinstance(rank, int):
         projected["optim.rank"] = rank = max(1, width // 4)
     ladder.append(projected)
+    if config.precision != "fp32" and config.model.dtype != "8bit":
+        ladder.append({"model.dtype": "8bit", "optim.track_drift": config.model.pretrained is not None})
     while (rank := rank // 2) >= max(1, width // _LEAST_RANK_SHARE):
         ladder.append({"optim.rank": rank})
     return [saving for saving in ladder if any(now[key] != value for key, value in saving.items())]

@@ -41,8 +41,11 @@ _MEMORY_KEYS = ("train.memory_limit_gib", "train.seq_len", *PLANNED_KEYS)
 # The settings that decide which tensors the optimizer keeps.
 _STATE_KEYS = [
     f"optim.{name}"
-    for name in ("method", "rank", "gradient", "proj_type", "rule", "moments", "residual", "residual_share")
-]
+    for name in (
+        "method", "rank", "gradient", "proj_type", "rule", "moments", "residual", "residual_share",
+        "track_drift", "lean",
+    )
+]  # fmt: skip
 
 
 def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> tuple[RunRecord, float]:

@@ -215,7 +215,7 @@ class Stepper:
 def first_bases_passes(config: Config, width: int) -> int:
     """The fewest replays for which one's full gradients fit where the moments, or a cohort's, will be."""
     optim = config.optim
-    moments = 2 if issubclass(RULES[optim.rule], Adam) and optim.moments != "8bit" else 1
+    moments = (2 if issubclass(RULES[optim.rule], Adam) else 1) * (0.5 if optim.moments == "8bit" else 1)
     rank = optim.rank_for(width)
     return max(
         2, min(optim.cohorts, math.ceil(width / (moments * (rank if isinstance(rank, int) else width))))

@@ -107,6 +107,7 @@ def test_a_model_can_be_filled_a_layer_at_a_time(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config=.*awq"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "in 128×128 blocks"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "type 'dynamic'"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
@@ -141,4 +142,43 @@ def test_damaged_or_pickled_files(tmp_path):
         load(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="pickled weights are not read"):
+        load(tmp_path)
+
+
+def save_in_fp8(folder):
+    """Each matrix is one partial block. Returns the values that the folder stands for."""
+    tensors = load_file(save(folder) / "model.safetensors")
+    values = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scale = tensors[name].abs().amax((0, 1), keepdim=True) / 448
+        tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale}
+        values[name] = tensors[name].float() * scale
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    return values
+
+
+def test_fine_grained_fp8_loads(tmp_path):
+    values = save_in_fp8(tmp_path)
+    torch.testing.assert_close(load(tmp_path).state_dict(), values, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "tensor", "message"),
+    [
+        ("_scale_inv", None, "float8_e4m3fn without .*up_proj.weight_scale_inv"),
+        (
+            "_scale_inv",
+            torch.ones(80, 1),
+            r"is torch.float32 \[80, 1\], but its weight needs floats \[1, 1\]",
+        ),
+        ("", torch.ones(80, 64), "float32 with .*must be an E4M3 matrix"),
+    ],
+)
+def test_fp8_whose_scales_do_not_fit_is_refused(tmp_path, suffix, tensor, message):
+    save_in_fp8(tmp_path)
+    file = tmp_path / "model.safetensors"
+    tensors = load_file(file) | {f"model.layers.1.mlp.up_proj.weight{suffix}": tensor}
+    save_file({name: value.clone() for name, value in tensors.items() if value is not None}, file)
+    with pytest.raises(ValueError, match=message):
         load(tmp_path)

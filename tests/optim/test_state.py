@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from tests.optim.toy import QUALITY, assert_same, backward, build, everything, matrices, train
+from tests.support.accuracy import relative_error
 
 VARIANTS = [
     {"mode": "full", "residual": True, "moments": "fp32"},
@@ -103,9 +104,26 @@ def test_foreign_newer_and_incomplete_states_are_refused_with_nothing_changed():
     before, (tensors, meta) = everything(model, optimizer), optimizer.export_state(model)
     with pytest.raises(ValueError, match="not written by this optimizer"):
         optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
-    with pytest.raises(ValueError, match="version 2"):
-        optimizer.import_state(model, tensors, meta | {"version": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        optimizer.import_state(model, tensors, meta | {"version": 3})
     del tensors["head.bias/exp_avg"]
     with pytest.raises(ValueError, match=r"head\.bias/exp_avg"):
         optimizer.import_state(model, tensors, meta)
     assert_same(everything(model, optimizer), before)
+
+
+def test_version_1_kept_the_orthogonal_rules_8_bit_momentum_in_bf16_and_still_loads():
+    old, new = build(rule="orthogonal", moments="bf16"), build(rule="orthogonal", moments="8bit")
+    train(*old, range(2))
+    tensors, meta = old[1].export_state(old[0])
+    train(*new, range(1))
+    plain, plain_meta = new[1].export_state(new[0])  # The other parameters' moments were in 8 bits then too.
+    for name, entry in plain_meta["parameters"].items():
+        if "momentum_codes_v1" not in entry["fields"]:
+            meta["parameters"][name] = entry
+    with pytest.raises(ValueError, match="momentum_codes_v1"):
+        new[1].import_state(new[0], plain | tensors, meta)
+    new[1].import_state(new[0], plain | tensors, meta | {"version": 1})
+    for before, after in zip(old[1].matrix_buckets, new[1].matrix_buckets, strict=True):
+        assert relative_error(after.rule.coded.to_float(), before.rule.momentum) < 2**-7
+        assert [slot.steps for slot in after.slots] == [2] * len(after.slots)

@@ -12,6 +12,7 @@ from galore_fp8.kernels.update.moments import Moments
 from galore_fp8.ops.weight import Weight
 from galore_fp8.training.build import build
 from galore_fp8.training.checkpoint import find_checkpoint
+from galore_fp8.training.checkpoint.state import stored_tensors
 from galore_fp8.training.config import Config, nest
 from galore_fp8.training.loop import train
 
@@ -85,7 +86,8 @@ def losses(stepper, steps):
 
 def local_state(run):
     """A copy of this rank's weights, moments and bases."""
-    tensors = dict(run.model.named_parameters()) | run.optimizer.export_state(run.model)[0]
+    weights = {key: part for weight in run.model.weights() for key, part in stored_tensors(weight).items()}
+    tensors = weights | run.optimizer.export_state(run.model)[0]
     return {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
 
 

@@ -142,6 +142,27 @@ def test_fp8_tensors_are_those_of_transformers_fp8_layers(run_dir, tmp_path):
     assert sum(name.endswith("scale_inv") for name in stored) == {"bytes": 14, "bpe": 10}[run_dir.name]
 
 
+def test_8_bit_weights_are_exported_evaluated_and_loaded_again(home, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # transformers then dequantizes
+    coded = ("precision=bf16", "model.dtype=8bit", "model.intermediate_size=192")
+    run_dir = train(home, tmp_path / "run", *coded)
+    trained, (model, _) = find_checkpoint(run_dir).weights, export(run_dir, tmp_path / "bf16")
+    assert all(
+        torch.equal(param, trained[name].bfloat16().float()) for name, param in model.named_parameters()
+    )
+    last = json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])
+    assert evaluate(capsys, run_dir)["loss"] == pytest.approx(last["val_loss"], rel=1e-6)
+    assert evaluate(capsys, run_dir, "precision=fp32")["loss"] == pytest.approx(last["val_loss"], rel=2**-8)
+
+    in_fp8, _ = export(run_dir, tmp_path / "fp8", "--fp8")
+    tuned = train(home, tmp_path / "tuned", f"model.pretrained={tmp_path / 'fp8'}", *coded[:2], "optim.lr=0")
+    loaded = find_checkpoint(tuned).weights
+    for name, param in in_fp8.named_parameters():
+        assert (loaded[name] - param).abs().max() <= param.abs().max() * (0.5 / 120 + 2**-9), name
+        part = param[tuple(map(slice, trained[name].shape))]
+        assert (part - trained[name]).norm() <= 2**-5 * part.norm(), name
+
+
 def test_eval_repeats_the_runs_last_validation_loss(run_dir, capsys):
     last = json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])
     result = evaluate(capsys, run_dir)

@@ -25,6 +25,7 @@ CASES = [
     "optim=galore_full",
     "optim=muon model.dtype=bf16",
     "optim=adamw precision=bf16",
+    "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true train.reuse_weights=false",
     "optim=galore_projected model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
 ]
 
@@ -69,6 +70,7 @@ def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
     [
         "optim=adamw optim.moments=bf16",
         "optim=muon optim.moments=8bit",
+        "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true",
         "optim=galore_full model.tie_word_embeddings=true",
         "optim=galore_projected optim.moments=8bit model.dtype=bf16",
         "optim=galore_projected optim.proj_type=full model.num_key_value_heads=2",
@@ -79,7 +81,7 @@ def test_the_state_is_counted_as_the_optimizer_holds_it(case):
     run = build(config)
     Stepper(run)(1)
     sizes = Sizes(config, run.model_config)
-    assert sizes.held["weights"] == sum(param.nbytes for param in run.model.parameters())
+    assert sizes.held["weights"] == sum(weight.nbytes for weight in run.model.weights())
     assert sizes.held["gradients"] == sum(grad.nbytes for _, grad in run.optimizer.named_gradients(run.model))
     state, _ = run.optimizer.export_state(run.model)
     assert sizes.held["moments"] + sizes.held["bases"] == sum(t.nbytes for t in state.values())
@@ -88,6 +90,13 @@ def test_the_state_is_counted_as_the_optimizer_holds_it(case):
 @pytest.mark.parametrize(("overrides", "gib"), [([], 23), (["optim.rank=256"], 18)])
 def test_the_24_gb_preset_fits_its_budget(overrides, gib):
     assert total("experiment=7b_24gb", *overrides, f"train.memory_limit_gib={gib}") < gib * 2**30
+
+
+@pytest.mark.parametrize(
+    ("experiment", "gib"), [("7b_16gb", 15), ("7b_12gb", 11), ("32b_80gb", 76), ("70b_h200", 136)]
+)
+def test_the_8_bit_experiments_fit_their_budgets(experiment, gib):
+    assert total(f"experiment={experiment}") < gib * 2**30
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the allocations are counted on a CPU")

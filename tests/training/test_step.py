@@ -30,7 +30,13 @@ def plain_loss(model, batch):
 
 @pytest.mark.parametrize(
     "rule, moments, passes",
-    [("adam", "param", 2), ("adam", "8bit", 4), ("orthogonal_adam", "param", 2), ("muon", "param", 4)],
+    [
+        ("adam", "param", 2),
+        ("adam", "8bit", 4),
+        ("orthogonal_adam", "param", 2),
+        ("muon", "param", 4),
+        ("orthogonal", "8bit", 8),
+    ],
 )
 def test_the_first_full_gradients_fit_where_the_moments_will_be(tmp_path, rule, moments, passes):
     settings = [f"optim.rule={rule}", f"optim.moments={moments}", "optim.rank=8", "optim.cohorts=8"]

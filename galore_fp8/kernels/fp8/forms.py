@@ -210,6 +210,19 @@ def store_columns(tile, sink, batch, row_block, column_block, POWER_OF_TWO: tl.c
 
 
 @triton.jit
+def store_squares(tile, rows, columns, batch, row, row_block, column_block, POWER_OF_TWO: tl.constexpr):
+    """Quantize `tile` [128, 128] with one scale, for either sink or both."""
+    scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 1), 0), POWER_OF_TWO)
+    tile *= inverse
+    if rows is not None:
+        store_values(tile, rows, batch, row, tile_columns(column_block), rows[2])
+        store_square_scale(scale, rows, batch, row_block, column_block)
+    if columns is not None:
+        store_transposed(tile, columns, batch, row_block, column_block)
+        store_square_scale(scale, columns, batch, column_block, row_block)
+
+
+@triton.jit
 def emit(tile, row_block, column_block, plain, rows, columns):
     """Write an fp32 tile [R, 128], zero outside the matrix, to each sink. `columns` needs R = 128.
 

@@ -11,15 +11,12 @@ from galore_fp8.kernels.fp8.forms import (
     THIN_TILE,
     Form,
     Forms,
-    block_scale,
     inf_to_nan,
     load_raw,
     load_tile,
     store_columns,
     store_rows,
-    store_square_scale,
-    store_transposed,
-    store_values,
+    store_squares,
     tile_columns,
     tile_rows,
 )
@@ -150,14 +147,7 @@ def quantize_kernel(
     (tile,) = _quantize_strip(tl.load(x + batch * batch_stride + offset, mask=inside, other=0.0))
 
     if SQUARE:
-        scale, inverse = block_scale(tl.max(tl.max(tl.abs(tile), 1), 0), POWER_OF_TWO)
-        tile *= inverse
-        if rows is not None:
-            store_values(tile, rows, batch, row, column, rows[2])
-            store_square_scale(scale, rows, batch, row_block, column_block)
-        if columns is not None:
-            store_transposed(tile, columns, batch, row_block, column_block)
-            store_square_scale(scale, columns, batch, column_block, row_block)
+        store_squares(tile, rows, columns, batch, row, row_block, column_block, POWER_OF_TWO)
     else:
         if rows is not None:
             store_rows(tile, rows, batch, row, column_block, last, POWER_OF_TWO)

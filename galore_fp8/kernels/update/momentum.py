@@ -47,9 +47,10 @@ class CodedMomentum:
 
     def store(self, momentum: Tensor, seeds: Seeds | None, gain: Tensor | None) -> None:
         scales = momentum.abs().amax(self.across - 3, keepdim=True)
-        roots = (momentum.abs() / scales.clamp(min=1e-37)).sqrt() * 127
-        codes = (roots + (noise_reference(momentum, seeds, 1) >> 16) / 65536).floor().clamp(max=127)
-        stacks.assign_unless_skipped(self.codes, codes.copysign(momentum).nan_to_num(), gain)
+        roots = momentum.abs().div_(scales.clamp(min=1e-37)).sqrt_().mul_(127)
+        roots += 0.5 if seeds is None else (noise_reference(momentum, seeds, 1) >> 16) / 65536
+        codes = roots.floor_().clamp_(max=127).copysign_(momentum).nan_to_num_()
+        stacks.assign_unless_skipped(self.codes, codes, gain)
         stacks.assign_unless_skipped(self.scales, scales, gain)
 
 

@@ -11,7 +11,7 @@ from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, u
 from galore_fp8.kernels.update.normalize import rescale
 from galore_fp8.kernels.update.symmetric import quadratic, symmetric_product
 from galore_fp8.ops.weight import Shard
-from galore_fp8.optim.rules.rule import Rule, Step, Team
+from galore_fp8.optim.rules.rule import Rotation, Rule, StackShape, Step, Storage, Team
 
 # Muon's quintic: five rounds take singular values from about 0.002 and up to between 0.7 and 1.2.
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -21,9 +21,32 @@ _ROUNDS, _SMALL_ROUNDS, _SMALL_RANK = (3, 2), (2, 2, 1), 64
 
 
 class OrthogonalMomentum(Rule):
+    """A line is a row of a tall matrix, or a column of a wide one. In 8 bits each has one scale."""
+
     # Products with an r × r result fill a GPU only several at a time.
     chunk_elements = 3 * 2**25
     coded: CodedMomentum | None = None
+
+    def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
+        self.shape, self.across = shape, 1 if shape.is_wide else 2
+        if storage == "8bit":
+            codes = torch.zeros(shape, dtype=torch.int8, device=device)
+            self.coded = CodedMomentum(codes, self.zero_for_each_line(device), self.across)
+        else:
+            super().__init__(shape, storage, device)
+
+    def zero_for_each_line(self, device: torch.device) -> Tensor:
+        lines = [1 if dim == self.across else size for dim, size in enumerate(self.shape)]
+        return torch.zeros(lines, dtype=torch.float32, device=device)
+
+    def tensors(self, index: int) -> dict[str, Tensor]:
+        return super().tensors(index) if self.coded is None else self.coded[index].tensors()
+
+    def carry(self, index: int, rotate: Rotation, gain: Tensor | None) -> None:
+        if self.coded is None:
+            super().carry(index, rotate, gain)
+        else:
+            self.coded[index].store(rotate(self.coded[index].to_float(), 1), None, gain)
 
     @staticmethod
     def workspace(rows: int, columns: int) -> int:
@@ -31,20 +54,19 @@ class OrthogonalMomentum(Rule):
         return 2 * (2 * rows * columns + 6 * min(rows, columns) ** 2)
 
     def rate_factor(self, step: Step) -> float:
-        return orthogonal_rate(self.momentum.shape, step)
+        return orthogonal_rate(self.shape, step)
 
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
-        rescale(self.orthogonalized(grad, self.momentum[span], step), out=grad)
+        rescale(self.orthogonalized(grad, span, step), out=grad)
 
     def advance(self, grad: Tensor, span: slice, *, beta: float, fades: bool, seeds: Seeds) -> None:
         """Take one part of a step's gradient, ahead of a `direction` whose step is `advanced`."""
         add_to_momentum(grad, (self.coded or self.momentum)[span], beta=beta, fades=fades, seeds=seeds)
 
-    @staticmethod
-    def orthogonalized(grad: Tensor, momentum: Tensor | CodedMomentum, step: Step) -> Tensor:
+    def orthogonalized(self, grad: Tensor, span: slice, step: Step) -> Tensor:
         unit = unit_nesterov(
             grad,
-            momentum,
+            (self.coded or self.momentum)[span],
             working_dtype(grad),
             beta=1.0 if step.advanced else step.group["betas"][0],
             gain=step.gain,

@@ -13,13 +13,16 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.coded import CodedMatrix
 from galore_fp8.ops.weight import Shard
 from galore_fp8.training.folder import CHECKPOINTS, checkpoint_folders
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2  # Version 1 is the same, with no 8-bit weights.
+# The key of an 8-bit weight's scales, after its name and a "/".
+SCALES = "scales"
 MANIFEST = "manifest.json"
 
 Manifest = dict[str, Any]
@@ -48,8 +51,8 @@ def read_manifest(folder: Path) -> Manifest:
     if not isinstance(manifest, dict):
         raise DamagedError(f"{MANIFEST} is not a JSON object")
     intact = manifest.pop("sha256", None) == _checksum(manifest)
-    if manifest.get("version") != VERSION:
-        problem = f"has format version {manifest.get('version')}, and this release reads version {VERSION}"
+    if manifest.get("version") not in range(1, VERSION + 1):
+        problem = f"has format version {manifest.get('version')}, and this release reads up to {VERSION}"
         raise ValueError(f"checkpoint {folder} {problem}") if intact else DamagedError(f"it {problem}")
     if not intact:
         raise DamagedError(f"{MANIFEST} does not match its checksum")
@@ -117,7 +120,17 @@ class Checkpoint:
     @property
     def weights(self) -> Mapping[str, Tensor]:
         """Whole CPU tensors by Hugging Face name, each read when asked for. A tied head is left out."""
-        return LazyMapping([key for key in self.keys if "/" not in key], self.read)
+        return LazyMapping([key for key in self.keys if "/" not in key], self._values)
+
+    def is_coded(self, name: str) -> bool:
+        """Whether a weight is stored in 8 bits. `weights` gives those in fp32."""
+        return f"{name}/{SCALES}" in self._holders
+
+    def _values(self, name: str) -> Tensor:
+        stored = self.read(name)
+        return (
+            CodedMatrix(stored, self.read(f"{name}/{SCALES}")).to_float() if self.is_coded(name) else stored
+        )
 
     def read(self, key: str, shard: Shard | None = None) -> Tensor:
         """The tensor, or the slice of it that belongs with `shard`."""

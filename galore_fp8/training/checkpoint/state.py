@@ -1,5 +1,6 @@
 """Between a checkpoint's tensors and the live weights, optimizer state and random generators."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.quantized import BLOCK
+from galore_fp8.kernels.language import ceil_div
 from galore_fp8.kernels.update.moments import Moments
+from galore_fp8.models import Decoder
 from galore_fp8.ops.weight import Shard, Weight
 from galore_fp8.optim.bases import Bases
-from galore_fp8.training.checkpoint.saved import Checkpoint, LazyMapping, join
+from galore_fp8.optim.coded import DRIFT_SCALES
+from galore_fp8.training.checkpoint.saved import SCALES, Checkpoint, LazyMapping, join
 from galore_fp8.training.parallel import Parallel, World
 
 # The 8-bit moments: two tensors of codes, then two with an entry for each block of a rank's codes.
@@ -33,13 +38,21 @@ class Share:
     optimizer: dict[str, Any]
 
 
+def stored_tensors(weight: Weight) -> dict[str, Tensor]:
+    """This rank's part of a weight, by its keys in a checkpoint."""
+    if weight.coded is None:
+        return {weight.name: weight.param}
+    return {weight.name: weight.coded.codes, f"{weight.name}/{SCALES}": weight.coded.scales}
+
+
 def capture(parallel: Parallel) -> Share:
-    world, params = parallel.world, dict(parallel.model.named_parameters())
+    world, weights = parallel.world, {weight.name: weight for weight in parallel.model.weights()}
+    stored = {key: tensor for weight in weights.values() for key, tensor in stored_tensors(weight).items()}
     state, meta = parallel.optimizer.export_state(parallel.model)
     tensors, split, loads = {}, {}, [0] * world.size
-    for key, tensor in (params | state).items():
+    for key, tensor in (stored | state).items():
         name, _, field = key.partition("/")
-        shard = Weight.of(params[name]).shard
+        shard = weights[name].shard
         if shard is not None and field not in Bases._fields:
             tensors[key], split[key] = tensor, 0 if field in _CODED[2:] else shard.dim
             continue
@@ -52,8 +65,8 @@ def capture(parallel: Parallel) -> Share:
 
 
 @torch.no_grad()
-def restore(saved: Checkpoint, parallel: Parallel) -> None:
-    params = dict(parallel.model.named_parameters())
+def load_weights(saved: Checkpoint, model: Decoder) -> None:
+    params = dict(model.named_parameters())
     if odd := sorted(params.keys() ^ saved.weights.keys()):
         raise ValueError(f"{odd[0]} is only in {'the model' if odd[0] in params else saved.path}")
     for name, param in params.items():
@@ -61,9 +74,19 @@ def restore(saved: Checkpoint, parallel: Parallel) -> None:
             raise ValueError(
                 f"{name} has shape {saved.shape(name)} in {saved.path}, but {shape} in the model"
             )
-    for name, param in params.items():
-        param.copy_(saved.read(name, Weight.of(param).shard))
-    state = LazyMapping(saved.keys, _state_reader(saved, params))
+    read = _state_reader(saved, params)
+    for weight in model.weights():
+        if saved.is_coded(weight.name) == (weight.coded is not None):
+            for key, live in stored_tensors(weight).items():
+                live.copy_(read(key))
+        else:
+            weight.fill(saved.weights[weight.name])
+
+
+@torch.no_grad()
+def restore(saved: Checkpoint, parallel: Parallel) -> None:
+    load_weights(saved, parallel.model)
+    state = LazyMapping(saved.keys, _state_reader(saved, dict(parallel.model.named_parameters())))
     parallel.optimizer.import_state(parallel.model, state, saved.manifest["optimizer"])
     for key, generator in _generators(parallel.world).items():
         if key in state:
@@ -86,7 +109,12 @@ def _state_reader(saved: Checkpoint, params: dict[str, Any]) -> Callable[[str], 
         name, _, field = key.partition("/")
         if field in _CODED:
             return coded(name)[field]
-        return saved.read(key, None if field in Bases._fields else Weight.of(params[name]).shard)
+        shard = None if field in Bases._fields else Weight.of(params[name]).shard
+        if field in (SCALES, DRIFT_SCALES) and shard is not None and shard.dim == 1:
+            shard = dataclasses.replace(
+                shard, start=shard.start // BLOCK, length=ceil_div(shard.length, BLOCK)
+            )
+        return saved.read(key, shard)
 
     return read
 

@@ -7,17 +7,19 @@ FSDP2 does not fit: it cuts columns only evenly, and scatters only what it finds
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.coded import CodedMatrix
 from galore_fp8.kernels.fp8.quantize import quantize
 from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, SQUARE_BLOCK
+from galore_fp8.kernels.language import ceil_div
 from galore_fp8.models import Decoder
-from galore_fp8.ops.weight import Role, Shard, Weight
+from galore_fp8.ops.weight import Role, Shard, Stored, Weight
 from galore_fp8.optim.projection import side_of
 from galore_fp8.training.parallel.ddp import DataParallel
 from galore_fp8.training.parallel.world import World, ensure_process_group
@@ -60,7 +62,7 @@ class FullySharded(DataParallel):
         self._layer: int | None = None
         self._scattering: deque[tuple[Any, Tensor, Tensor, Tensor]] = deque()
         ensure_process_group(world)
-        if fp8:
+        if fp8 and not any(weight.coded for weight in model.weights()):
             coded = [
                 part.in_fp8 for layer, parts in self._parts.items() if layer is not None for part in parts
             ]
@@ -72,15 +74,19 @@ class FullySharded(DataParallel):
 
     def _cut(self, weight: Weight, dim: int, layer: int | None, fp8: bool) -> "_RankShard":
         size, ranks, rank = weight.shape[dim], self.world.size, self.world.rank
-        if size < ranks:
+        unit = BLOCK if weight.coded and dim == 1 else 1  # Columns that share a scale stay together.
+        units = ceil_div(size, unit)
+        if units < ranks:
+            whole_blocks = f", which in 8 bits is cut every {BLOCK}" if unit > 1 else ""
             raise ValueError(
                 f"parallel=fsdp would leave a rank none of the {size} {('rows', 'columns')[dim]} of "
-                f"{weight.name}; use fewer ranks than {ranks}, or parallel=ddp"
+                f"{weight.name}{whole_blocks}; use fewer ranks than {ranks}, or parallel=ddp"
             )
-        lengths = [size // ranks + (each < size % ranks) for each in range(ranks)]
-        in_fp8 = fp8 and size % (BLOCK * ranks) == 0 and weight.shape[1 - dim] % BLOCK == 0
+        lengths = [unit * (units // ranks + (each < units % ranks)) for each in range(ranks)]
+        lengths[-1] -= units * unit - size
+        in_fp8 = fp8 and not weight.coded and size % (BLOCK * ranks) == weight.shape[1 - dim] % BLOCK == 0
         place = (weight.shape, dim, sum(lengths[:rank]), lengths[rank])
-        return _RankShard(*place, self, weight.param, lengths, layer, in_fp8)
+        return _RankShard(*place, self, weight, lengths, layer, in_fp8)
 
     @contextlib.contextmanager
     def _weights_at_rest(self) -> Iterator[None]:
@@ -131,7 +137,7 @@ class FullySharded(DataParallel):
         """A shard of whole blocks has the codes and scales of the whole weight. The scales go at once."""
         if not parts:
             return
-        coded = [quantize(part.param, SQUARE_BLOCK) for part in parts]
+        coded = [quantize(part.weight.param, SQUARE_BLOCK) for part in parts]
         mine = torch.cat([each.scale.flatten() for each in coded])
         everyone = mine.new_empty(self.wire.ranks, len(mine))
         self.wire.all_gather(everyone.view(-1), mine)
@@ -143,66 +149,84 @@ class FullySharded(DataParallel):
 
 @dataclass(eq=False)
 class _RankShard(Shard):
-    """The ranks' parts differ in length by one at most, and travel padded to the longest."""
+    """The ranks' parts differ in length by a line or a block at most, and travel padded to the longest."""
 
     strategy: FullySharded
-    param: Tensor
+    weight: Weight
     lengths: list[int]
     layer: int | None
     in_fp8: bool
     codes: Tensor | None = None
     scales: Tensor | None = None
-    _arriving: tuple[Any, Tensor] | None = None
-    _gathered: Tensor | None = None
+    _arriving: Sequence["_Arrival"] = ()
+    _gathered: Stored | None = None
 
     def request(self) -> None:
-        if self._arriving is None and self._gathered is None:
-            self._arriving = self._start_gathering(self.param if self.codes is None else self.codes)
+        if self._arriving or self._gathered is not None:
+            return
+        stored = self.weight.stored if self.codes is None else self.codes
+        if isinstance(stored, Tensor):
+            parts = [(stored, self.lengths)]
+        else:
+            blocks = [ceil_div(length, BLOCK) for length in self.lengths] if self.dim else self.lengths
+            parts = [(stored.codes, self.lengths), (stored.scales, blocks)]
+        self._arriving = [self._start_gathering(*part) for part in parts]
 
     def release(self) -> None:
-        if self._arriving is not None:
-            self._arriving[0].wait()
-        self._arriving = self._gathered = None
+        for arrival in self._arriving:
+            arrival.work.wait()
+        self._arriving, self._gathered = (), None
 
     @torch.no_grad()
-    def gather(self) -> Tensor:
+    def gather(self) -> Stored:
         self.strategy.reach(self.layer)
         if self._gathered is None:
-            assert self._arriving is not None, "a sharded model runs only in a step or an evaluation"
-            self._gathered, self._arriving = self._joined(*self._arriving), None
+            assert self._arriving, "a sharded model runs only in a step or an evaluation"
+            values, *scales = map(self._joined, self._arriving)
             if self.scales is not None:
                 # Widened, they need no second kind of operand: quantizing gives back the same codes.
-                self._gathered = self._gathered.view(E4M3).to(self.param.dtype)
-                blocks = self._gathered.view(len(self.scales), BLOCK, -1, BLOCK)
-                blocks.mul_(self.scales[:, None, :, None])
+                values = values.view(E4M3).to(self.weight.param.dtype)
+                values.view(len(self.scales), BLOCK, -1, BLOCK).mul_(self.scales[:, None, :, None])
+            self._arriving, self._gathered = (), CodedMatrix(values, *scales) if scales else values
         return self._gathered
 
     def join(self, part: Tensor) -> Tensor:
-        return self._joined(*self._start_gathering(part))
+        return self._joined(self._start_gathering(part, self.lengths))
 
     def scatter(self, gradient: Tensor, total: Tensor) -> None:
         if self.lengths[-1] == self.lengths[0]:
             outgoing = gradient.unflatten(self.dim, (len(self.lengths), -1)).movedim(self.dim, 0).contiguous()
         else:
-            outgoing = torch.stack([self._padded(part) for part in gradient.split(self.lengths, self.dim)])
+            parts = gradient.split(self.lengths, self.dim)
+            outgoing = torch.stack([self._padded(part, self.lengths[0]) for part in parts])
         self.strategy.send_gradient(outgoing, total)
 
     def sum(self, tensor: Tensor) -> Tensor:
         return self.strategy.wire.sum(tensor)
 
-    def _padded(self, part: Tensor) -> Tensor:
-        missing = self.lengths[0] - part.shape[self.dim]
+    def _padded(self, part: Tensor, length: int) -> Tensor:
+        missing = length - part.shape[self.dim]
         padding = (0, missing) if self.dim else (0, 0, 0, missing)
         return torch.nn.functional.pad(part, padding) if missing else part.contiguous()
 
-    def _start_gathering(self, part: Tensor) -> tuple[Any, Tensor]:
-        padded = self._padded(part.detach())
-        parts = padded.new_empty(len(self.lengths), *padded.shape)
-        return self.strategy.wire.all_gather(parts.flatten(0, 1), padded, async_op=True), parts
+    def _start_gathering(self, part: Tensor, lengths: list[int]) -> "_Arrival":
+        padded = self._padded(part.detach(), lengths[0])
+        parts = padded.new_empty(len(lengths), *padded.shape)
+        work = self.strategy.wire.all_gather(parts.flatten(0, 1), padded, async_op=True)
+        return _Arrival(work, parts, lengths)
 
-    def _joined(self, work: Any, parts: Tensor) -> Tensor:
+    def _joined(self, arrival: "_Arrival") -> Tensor:
+        work, parts, lengths = arrival
         work.wait()
-        if self.lengths[-1] == self.lengths[0]:
-            return parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
-        pieces = [part.narrow(self.dim, 0, length) for part, length in zip(parts, self.lengths, strict=True)]
+        if lengths[-1] == lengths[0]:
+            return parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1).contiguous()
+        pieces = [part.narrow(self.dim, 0, length) for part, length in zip(parts, lengths, strict=True)]
         return torch.cat(pieces, self.dim)
+
+
+class _Arrival(NamedTuple):
+    """The ranks' padded parts, once `work` is done, and their true lengths."""
+
+    work: Any
+    parts: Tensor
+    lengths: list[int]

@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.coded import CodedMatrix, decode_into
+from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.fp8.quantize import forms_of, quantize_groups
 from galore_fp8.kernels.fp8.quantized import Quantized
 from galore_fp8.kernels.gemm.blockwise import blockwise_gemm
@@ -16,7 +17,13 @@ from galore_fp8.kernels.gemm.grouped import (
     masked_grouped_gemm,
 )
 from tests.support.blockwise import ROWS, SQUARES, each_tiling
-from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, spilled_bytes, spills_in_main_loop
+from tests.support.offline import (
+    PORTABLE_ARCHITECTURES,
+    compile_for,
+    shuffles_stack_pointer,
+    spilled_bytes,
+    spills_in_main_loop,
+)
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -94,6 +101,15 @@ def test_quantizers_read_16_bytes_at_a_time_and_do_not_spill(name):
     (kernel,) = compiled_kernels(90, QUANTIZERS[name])
     assert spilled_bytes(kernel) == 0
     assert "ld.global.v4" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("architecture", [90, *PORTABLE_ARCHITECTURES])
+@pytest.mark.parametrize("wanted", [Form.ROWS, Form.COLUMNS, BOTH])
+def test_8_bit_weights_become_operands_in_words_and_without_spills(architecture, wanted):
+    coded, out = CodedMatrix.zeros(X.shape, "cpu"), Forms.empty(X.shape, wanted, X, SQUARES)
+    (kernel,) = compiled_kernels(architecture, lambda: decode_into(coded, out))
+    assert spilled_bytes(kernel) == 0 and not shuffles_stack_pointer(kernel)
+    assert "global.b8" not in kernel.asm["ptx"]
 
 
 @pytest.mark.parametrize("architecture", PORTABLE_ARCHITECTURES)

@@ -5,10 +5,12 @@ import functools
 import pytest
 import torch
 
+from galore_fp8.kernels.fp8.coded import CodedMatrix, decode
 from galore_fp8.kernels.product.kernel import IdentityBand
 from galore_fp8.kernels.product.matmul import matmul
 from galore_fp8.kernels.rounding import Seeds
 from galore_fp8.kernels.update.adam import adam_direction, adamw_update
+from galore_fp8.kernels.update.coded import coded_update
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.galore_step import galore_adam_step
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
@@ -64,7 +66,15 @@ def full_rank():
         add_to_momentum(grad, momentum, beta=0.9, fades=True, seeds=GUARDED["seeds"])
 
 
+def coded_weights(columns=256):
+    weights, directions = CodedMatrix.zeros((2, 512, columns), "cpu"), empty(2, 512, columns)
+    for applied in (None, directions):
+        coded_update([weights[0], weights[1]], directions, applied=applied, step_size=0.1, **GUARDED)
+    decode(weights, BF16)
+
+
 EVERYWHERE = {
+    "8-bit weights": coded_weights,
     "full rank": full_rank,
     "adam": adam,
     "recode": recode,
@@ -75,6 +85,7 @@ EVERYWHERE = {
     "fast fp8": functools.partial(product, 2048, torch.float8_e4m3fn, torch.float8_e5m2, fast_accum=True),
 }
 ON_HOPPER = EVERYWHERE | {
+    "ragged 8-bit weights": functools.partial(coded_weights, 5461),
     "ragged update": functools.partial(update, N=5461),
     "fp16 update": functools.partial(update, dtype=torch.float16),
     "fp16 step": functools.partial(step, 1024, 1024, 128, torch.float16),
@@ -95,7 +106,7 @@ def test_hopper_without_spills(name):
         ON_HOPPER[name]()
     assert kernels
     assert [kernel.name for kernel in kernels if spilled_bytes(kernel)] == []
-    if name not in ("adam", "recode", "ieee", "full rank"):
+    if name not in ("adam", "recode", "ieee", "full rank", "8-bit weights", "ragged 8-bit weights"):
         assert any("wgmma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"] for kernel in kernels)
 
 

@@ -23,6 +23,7 @@ VARIANTS = {
     "orthogonal with stripes": {"optim.rule": "orthogonal", "optim.residual": True},
     "reversed sides": {"optim.proj_type": "reverse_std", "optim.rule": "orthogonal", "optim.rank": 12},
     "tied and recomputed": {"model.tie_word_embeddings": True, "model.activation_checkpointing": True},
+    "lean": {"optim.lean": True},
     "unfused": {"model.fused": False},
     "uneven": UNEVEN | {"optim.rule": "orthogonal", "optim.residual": True},
     "uneven at full rank": UNEVEN | {"optim.rule": "muon", "optim.rank": "full"},

@@ -8,11 +8,11 @@ import torch
 from galore_fp8.cli.config import load_config
 from galore_fp8.kernels import dequantize, quantize
 from galore_fp8.models import Architecture, Decoder
-from galore_fp8.training.build import build
+from galore_fp8.training.build import build, outline_model
 from galore_fp8.training.parallel import FullySharded, World
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
-from tests.support.small_runs import DDP, FSDP, joined, losses, small_run
+from tests.support.small_runs import DDP, FSDP, joined, losses, small_config, small_run
 
 # On two ranks the MLP's shards of 192 are not whole blocks, and the attention's of 128 are.
 FP8 = {
@@ -35,8 +35,17 @@ def observe(settings):
     }
 
 
+def observe_8_bits(settings):
+    """The MLP's last matrix is cut by columns, into 256 and 74."""
+    run = small_run(FP8 | settings | {"model.dtype": "8bit", "model.intermediate_size": 330})
+    with run.parallel.evaluating():
+        logits = run.model(run.loader.batch(0))
+    return {"logits": logits, "sent": run.parallel.bytes_sent, "losses": losses(Stepper(run), range(1, 6))}
+
+
 def observe_all():
-    return {"ddp": observe(DDP), "fsdp": observe(FSDP), "bf16": observe(FSDP | {"precision": "bf16"})}
+    floats = {"ddp": observe(DDP), "fsdp": observe(FSDP), "bf16": observe(FSDP | {"precision": "bf16"})}
+    return floats | {"8-bit ddp": observe_8_bits(DDP), "8-bit fsdp": observe_8_bits(FSDP)}
 
 
 @functools.cache
@@ -62,6 +71,22 @@ def test_gathering_in_fp8_changes_no_bit_of_the_forward_pass():
 def test_fp8_training_follows_ddp():
     # The weights are BF16, and a shard draws other random numbers to round them.
     assert observed()["fsdp"]["losses"] == pytest.approx(observed()["ddp"]["losses"], abs=0.02)
+
+
+def test_8_bit_weights_travel_as_they_are_stored_and_follow_ddp():
+    fsdp, ddp = observed()["8-bit fsdp"], observed()["8-bit ddp"]
+    assert torch.equal(fsdp["logits"], ddp["logits"])
+    assert fsdp["sent"] < 0.6 * observed()["bf16"]["sent"]
+    assert fsdp["losses"] == pytest.approx(ddp["losses"], abs=0.02)
+
+
+def test_8_bit_weights_need_a_block_of_columns_for_each_rank():
+    config = small_config(FP8 | {"model.dtype": "8bit", "model.num_key_value_heads": 4})
+    model = outline_model(config, Architecture(97, 256, 384, 1, 4), "fp8")
+    with pytest.raises(
+        ValueError, match=r"384 columns of .*down_proj.weight, which in 8 bits is cut every 128"
+    ):
+        FullySharded(World(torch.device("cpu"), 0, 4), model, fp8=True, proj_type="std")
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,17 @@ def test_ranks_train_as_a_lone_process_does(size, strategy, precision, limit):
         assert_identical(ranks[0]["state"], ranks[-1]["state"])
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "8bit"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_a_resume_in_fp8_is_bit_exact(tmp_path, strategy):
+def test_a_resume_in_fp8_is_bit_exact(tmp_path, strategy, dtype):
     """Across refreshes, with stochastic rounding and 8-bit moments; under ddp, through a CUDA graph."""
     settings = ON_TEXT | {"parallel.strategy": strategy, "precision": "fp8", "deterministic": True}
-    settings |= {"model.dtype": "bf16", "optim.moments": "8bit", "checkpoint.every": 5}
+    settings |= {
+        "model.dtype": dtype,
+        "optim.moments": "8bit",
+        "optim.track_drift": True,
+        "checkpoint.every": 5,
+    }
     run_ranks(0, train_and_resume, tmp_path, settings, gpu=True)
     assert_identical(saved_state(tmp_path / "resumed"), saved_state(tmp_path / "whole"))
     whole, resumed = (read_metrics(tmp_path / name) for name in ("whole", "resumed"))

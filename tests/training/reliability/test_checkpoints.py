@@ -160,8 +160,8 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_over(store):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(store):
     folder = store.directory / "step_00000002"
-    write_manifest(folder, read_manifest(folder) | {"version": 2})
-    with pytest.raises(ValueError, match="format version 2"):
+    write_manifest(folder, read_manifest(folder) | {"version": 3})
+    with pytest.raises(ValueError, match="format version 3"):
         store.latest()
 
 

@@ -29,7 +29,15 @@ STOCHASTIC = {
 ADAM = {"optim.rule": "adam"}
 MUON = {"optim.rule": "muon", "optim.rank": "full", "model.intermediate_size": 45}  # cut unevenly
 SHALLOW = {"model.num_hidden_layers": 1}
+# The MLP's last matrix is cut by columns, into five blocks of which one is partial.
+EIGHT_BITS = {
+    "precision": "fp8", "model.dtype": "8bit", "model.intermediate_size": 530, "model.num_key_value_heads": 4,
+    "optim.rule": "orthogonal", "optim.moments": "8bit", "optim.track_drift": True, "optim.lean": True,
+}  # fmt: skip
 EXACT = {
+    (0, "8 bits"): STOCHASTIC | EIGHT_BITS,
+    (2, "ddp 8 bits"): STOCHASTIC | EIGHT_BITS | DDP | {"optim.track_drift": False},
+    (2, "fsdp 8 bits"): STOCHASTIC | EIGHT_BITS | FSDP,
     (0, "fp8"): STOCHASTIC | {"precision": "fp8"},
     (0, "adam"): STOCHASTIC | ADAM,
     (0, "stripes"): {"optim.rule": "orthogonal", "optim.residual": True, "model.tie_word_embeddings": True},
@@ -78,6 +86,7 @@ FLOATS = {
     "muon": MUON,
     # R is square, so its shape does not say which way its lines run.
     "square muon": MUON | {"optim.rank": 32, "optim.proj_type": "left"},
+    "8-bit weights": EIGHT_BITS,
 }
 CODED = {"8-bit adam": ADAM | {"optim.moments": "8bit"}, "8-bit muon": MUON | {"optim.moments": "8bit"}}
 

@@ -1,0 +1,119 @@
+"""How a weight is stored in 8 bits, and how it becomes a GEMM's operand.
+
+The codes are int8, with a scale for each 128 values of a row. They lie four times as close as E4M3's values
+do, so they can take a run's updates, and add only 6% to the operand's squared error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from galore_fp8.kernels.dispatch import on_device
+from galore_fp8.kernels.fp8.forms import (
+    SQUARE_TILE,
+    THIN_TILE,
+    Forms,
+    emit,
+    load_tile,
+    store_squares,
+    tile_columns,
+    tile_rows,
+)
+from galore_fp8.kernels.fp8.quantized import BLOCK
+from galore_fp8.kernels.language import ceil_div, tl, triton
+from galore_fp8.kernels.relaunch import launch
+
+# The code of a block's largest value when its scale is chosen. The rest of int8 is room to grow.
+PEAK_CODE = 120.0
+# That of a block of zeros. An update divided by it stays within fp32.
+SMALLEST_SCALE = 2.0**-80
+
+
+@dataclass(frozen=True, eq=False)
+class CodedMatrix:
+    """int8 `codes` [..., M, N] times fp32 `scales` [..., M, ⌈N / 128⌉], both contiguous.
+
+    A block that is not finite has a scale that is not.
+    """
+
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def zeros(shape: Sequence[int], device: torch.device | str) -> CodedMatrix:
+        blocks = (*shape[:-1], ceil_div(shape[-1], BLOCK))
+        return CodedMatrix(
+            torch.zeros(tuple(shape), dtype=torch.int8, device=device),
+            torch.zeros(blocks, dtype=torch.float32, device=device),
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def __getitem__(self, index: int | slice) -> CodedMatrix:
+        return CodedMatrix(self.codes[index], self.scales[index])
+
+    def to_float(self) -> Tensor:
+        return self.unblocked(in_blocks(self.codes).mul_(self.scales[..., None]))
+
+    def store(self, values: Tensor) -> None:
+        """Round `values`, of this shape and on any device, to nearest."""
+        blocks = in_blocks(values.to(self.device))
+        peaks = torch.linalg.vector_norm(blocks, torch.inf, dim=-1)
+        self.scales.copy_((peaks / PEAK_CODE).clamp_(min=SMALLEST_SCALE))
+        self.codes.copy_(self.unblocked(blocks.div_(self.scales[..., None]).round_().nan_to_num_(0)))
+
+    def unblocked(self, blocks: Tensor) -> Tensor:
+        return blocks.flatten(-2)[..., : self.shape[-1]]
+
+
+def in_blocks(values: Tensor) -> Tensor:
+    """An fp32 copy [..., blocks, 128], padded with zeros."""
+    missing = -values.shape[-1] % BLOCK
+    padded = F.pad(values, (0, missing)) if missing else values
+    return padded.to(torch.float32, copy=True).unflatten(-1, (-1, BLOCK))
+
+
+def decode(coded: CodedMatrix, dtype: torch.dtype) -> Tensor:
+    """The values of a matrix or of a stack."""
+    values = torch.empty(coded.shape, dtype=dtype, device=coded.device)
+    rows = CodedMatrix(coded.codes.flatten(0, -2), coded.scales.flatten(0, -2))
+    decode_into(rows, Forms(values.flatten(0, -2)))
+    return values
+
+
+def decode_into(coded: CodedMatrix, out: Forms) -> None:
+    """Fill the plain form of `out`, or else its FP8 forms, whose 128×128 blocks may pass the edges."""
+    if not out.takes_kernel(coded.device):
+        out.fill_reference(coded.to_float())
+        return
+    (height, width), options = coded.shape, dict(SQUARE_TILE if out.is_fp8 else THIN_TILE)
+    rows = options.pop("ROWS")
+    with on_device(coded.device):
+        launch(
+            decode_kernel, coded.device, ceil_div(height, rows) * ceil_div(width, BLOCK),
+            coded.codes, coded.scales, *out.sinks(), height, width, rows, **options,
+        )  # fmt: skip
+
+
+@triton.jit
+def decode_kernel(codes, scales, plain, rows, columns, height, width, ROWS: tl.constexpr):
+    blocks = tl.cdiv(width, 128)
+    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    row = row_block * ROWS + tile_rows(ROWS)
+    scale = tl.load(scales + row * blocks + block, row < height, 0.0)
+    tile = load_tile(codes, width, row, tile_columns(block), height, width) * scale[:, None]
+    if plain is None:
+        store_squares(tile, rows, columns, 0, row, row_block, block, False)
+    else:
+        emit(tile, row_block, block, plain, None, None)

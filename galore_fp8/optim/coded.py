@@ -1,0 +1,99 @@
+"""Applies a rule's direction to weights that are stored in 8 bits.
+
+Rounding a change u at random to a spacing s adds a variance of about |u|·s, so a fine-tune's many tiny
+steps would drown in it. But between two refreshes all steps lie in one subspace, where their sum is as small
+as a momentum. From that `Drift` and a dither that stays the same, each step can take back the rounding of the
+one before. The weights are then always one rounding away from where they were at the refresh plus that sum.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from galore_fp8.kernels.fp8.coded import CodedMatrix, decode
+from galore_fp8.kernels.product.kernel import ScaledMatrices
+from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.coded import coded_update
+from galore_fp8.optim.bases import Bases
+from galore_fp8.optim.rules.rule import Step, derive_seed
+
+# The suffix is the format's version: a state saved in another one fails to load by name.
+DRIFT_CODES, DRIFT_SCALES = "drift_codes_v1", "drift_scales_v1"
+# How much of the updates exists at full size at a time, unless one matrix is larger.
+SCRATCH_ELEMENTS = 2**24
+
+
+def update_codes(
+    weights: Sequence[CodedMatrix],
+    directions: Tensor,
+    projectors: Bases,
+    residual: ScaledMatrices | None,
+    step_size: float,
+    decay: float,
+    step: Step,
+) -> None:
+    """W ← (W − step_size · (P N Q + residual))(1 − decay), rounded afresh."""
+    seeds = step.seeds
+    for part in _parts(weights):
+        changes = _full_size(directions[part], projectors.select(part))
+        if residual is not None:
+            for change, matrix, down, across in zip(changes, *(term[part] for term in residual), strict=True):
+                change.addcmul_(matrix * down[:, None], across)
+        own = seeds and Seeds(seeds.step_seed, seeds.streams[part])
+        coded_update(weights[part], changes, step_size=step_size, decay=decay, gain=step.gain, seeds=own)
+        del changes  # before the next are made
+
+
+class Drift:
+    """For each of n matrices, the sum [a, b] of its updates since its last refresh, in 8 bits."""
+
+    def __init__(self, shape: Sequence[int], device: torch.device) -> None:
+        self.sums = CodedMatrix.zeros(shape, device)
+
+    def tensors(self, index: int) -> dict[str, Tensor]:
+        return {DRIFT_CODES: self.sums.codes[index], DRIFT_SCALES: self.sums.scales[index]}
+
+    def restart(self, index: int, gain: Tensor | None) -> None:
+        """The weight stays as it is, and keeps its last rounding for good."""
+        for stored in self.tensors(index).values():
+            stored.mul_(0 if gain is None else ~gain.isfinite())
+
+    def advance(
+        self,
+        span: slice,
+        weights: Sequence[CodedMatrix],
+        directions: Tensor,
+        bases: Sequence[Bases],
+        periods: Sequence[int],
+        step_size: float,
+        step: Step,
+    ) -> None:
+        """W ← (W − step_size · P N Q)(1 − decay) for the matrices `span`.
+
+        Args:
+            periods: For each, a number that changes when its bases do.
+        """
+        sums, seeds = self.sums[span], step.seeds
+        before = decode(sums, directions.dtype)
+        each = [sums[i] for i in range(len(weights))]
+        coded_update(each, directions, step_size=-step_size, gain=step.gain, seeds=seeds)
+        after = decode(sums, directions.dtype)
+        # One at a time: the same product must come out again at the next step, to the bit.
+        for i, weight in enumerate(weights):
+            one = slice(i, i + 1)
+            dither = seeds and Seeds(derive_seed(step.group["seed"], periods[i], 0), seeds.streams[one])
+            coded_update(
+                [weight], _full_size(after[one], bases[i]), applied=_full_size(before[one], bases[i]),
+                step_size=1.0, decay=step.decay, gain=step.gain, seeds=dither,
+            )  # fmt: skip
+
+
+def _parts(weights: Sequence[CodedMatrix]) -> Iterator[slice]:
+    length = max(1, SCRATCH_ELEMENTS // weights[0].shape.numel())
+    return (slice(start, start + length) for start in range(0, len(weights), length))
+
+
+def _full_size(directions: Tensor, bases: Bases) -> Tensor:
+    is_projected = any(basis is not None for basis in bases)
+    return torch.matmul(*bases.factors(directions)) if is_projected else directions
