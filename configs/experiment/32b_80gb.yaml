@@ -7,5 +7,7 @@ defaults:
 
 model:
   vocab_size: 151936
+optim:
+  rank: 1024
 train:
   memory_limit_gib: 76

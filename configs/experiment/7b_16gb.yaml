@@ -2,7 +2,6 @@
 # The 7B model within the memory of a 16 GB card. For a real run add data, steps and checkpoint.enabled=true.
 defaults:
   - 7b_24gb
-  - override /optim: galore_orthogonal
   - _self_
 
 model:

@@ -5,6 +5,8 @@ defaults:
   - _self_
 
 optim:
+  rule: muon  # One moment in place of two.
   moments: 8bit
+  update_proj_gap: 200  # Room for more cohorts, and so for fewer full gradients at a time.
 train:
   memory_limit_gib: 23

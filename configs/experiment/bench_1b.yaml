@@ -3,14 +3,11 @@
 defaults:
   - override /model: llama_1b
   - override /data: random
-  - override /optim: galore_projected
   - override /logger: none
 
 model:
   intermediate_size: 5504
   dtype: bf16
-optim:
-  rank: 512
 train:
   steps: 200
   seq_len: 2048

@@ -3,13 +3,10 @@
 defaults:
   - override /model: llama_7b
   - override /data: random
-  - override /optim: galore_projected
   - override /logger: none
 
 model:
   dtype: bf16
-optim:
-  rank: 1024
 train:
   steps: 200
   seq_len: 2048

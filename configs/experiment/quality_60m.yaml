@@ -8,8 +8,6 @@ model:
   intermediate_size: 1408
 data:
   tokenizer: bpe:8192
-optim:
-  rank: 128
 train:
   steps: 1300
   seq_len: 256

@@ -1,9 +1,6 @@
-# Projected gradients at the rates of the GaLore paper, for the C4 experiments.
-defaults:
-  - galore_projected
-  - _self_
-
+# The GaLore paper's Adam at the paper's rates, on projected gradients. For the C4 experiments.
 lr: 0.01
 scale: 0.25
-width_exponent: 0.0
 betas: [0.9, 0.999]
+update_proj_gap: 200
+carry_moments: true

@@ -8,4 +8,4 @@ betas: [0.9, 0.95]
 weight_decay: 0.01
 schedule: wsd
 decay: 1.0
-final_lr_ratio: 0.0
+final_lr_ratio: 0.01

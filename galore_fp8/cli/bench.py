@@ -56,7 +56,7 @@ _TRAINING_HELP = f"""\
 Time whole training steps, ours beside other libraries', each in its own process.
 
 A CASE is WORKLOAD or WORKLOAD:CONTENDER,CONTENDER. A KEY=VALUE changes the case before it, or every
-case if it comes first. Example: 7b:projected,torchao 1b:projected train.micro_batch_size=16
+case if it comes first. Example: 7b:default,torchao 1b:default train.micro_batch_size=16
 
 workloads:  {" ".join(WORKLOADS)}
 contenders: {" ".join(CONTENDERS)}"""

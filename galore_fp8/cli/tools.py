@@ -126,11 +126,12 @@ def _print_choices(overrides: list[str], config_dir: str | None, width: int, car
     choices = [
         "optim=muon",
         "optim=muon optim.moments=8bit",
+        "optim=muon optim.moments=8bit optim.gradient=momentum",
         *(f"optim=galore optim.rank={r}" for r in ranks),
     ]
-    kept = [
-        word for word in overrides if word.partition("=")[0] not in ("optim", "optim.rank", "optim.moments")
-    ]
+    replaced = ("optim", "optim.rank", "optim.moments", "optim.gradient", "train.memory_limit_gib")
+    kept = [word for word in overrides if word.partition("=")[0] not in replaced]
+    kept.append(f"train.memory_limit_gib={limit}")
     rows = [["with", "GiB", "fits", "micro-batch", "recomputes"]]
     for choice in choices:
         asked = load_config([*kept, *choice.split()], config_dir)

@@ -133,6 +133,7 @@ class OptimConfig(Options):
     eps: float = 1e-8
     allow_tf32: bool = True
     rank: Size | Literal["auto", "full"] = "auto"
+    rank_floor: Count = 0
     cohorts: Size = 8
     residual_share: float | Auto = "auto"  # type: ignore[assignment]
 
@@ -148,7 +149,8 @@ class OptimConfig(Options):
         """`rank` as the optimizer takes it; None for AdamW."""
         if self.method == "adamw":
             return None
-        return max(1, hidden_size // 4) if self.rank == "auto" else self.rank
+        automatic = max(1, hidden_size // 4, min(self.rank_floor, hidden_size // 2))
+        return automatic if self.rank == "auto" else self.rank
 
     def options(self, hidden_size: int) -> dict[str, Any]:
         """Those of the matrices' group, with nothing left `auto`."""

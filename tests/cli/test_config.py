@@ -65,7 +65,7 @@ def test_an_experiments_rank_does_not_turn_adamw_into_galore():
 
 @pytest.mark.parametrize(("gradient", "share"), [("full", 1.0), ("projected", 0.25)])
 def test_the_residual_works_with_either_gradient(gradient, share):
-    config = load_config(["optim=galore_projected", "optim.residual=true", f"optim.gradient={gradient}"])
+    config = load_config(["optim.residual=true", f"optim.gradient={gradient}"])
     assert config.optim.options(64)["residual_share"] == share
 
 
@@ -90,7 +90,7 @@ def test_the_residual_works_with_either_gradient(gradient, share):
         ("model.num_attention_heads=5", "model.num_attention_heads=5 does not divide"),
         ("model.num_key_value_heads=3", "model.num_key_value_heads=3 does not divide"),
         ("optim.refresh=svd", "needs optim.gradient=full"),
-        ("optim=galore_quality optim.proj_type=full", "needs optim.residual=false"),
+        ("optim.residual=true optim.proj_type=full", "needs optim.residual=false"),
         ("precision=fp32 model.dtype=bf16", "needs model.dtype=fp32"),
         ("experiment=quality_60m", "give it as data.path=VALUE"),
         ("optim.lr=1,2", "add -m"),
@@ -161,7 +161,7 @@ def test_the_docs_list_every_key():
     ("overrides", "factor"),
     [
         ("optim=adamw", 1 / 4),
-        ("optim=galore_projected", 1 / 4),
+        ("optim=galore", 1 / 2),
         ("optim=muon", 1 / 2),
         ("optim=galore_paper", 1),
     ],

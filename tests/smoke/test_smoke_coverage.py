@@ -13,6 +13,7 @@ from galore_fp8.smoke import checks, run_check
 from galore_fp8.training.build import build
 from galore_fp8.training.step import Stepper
 from tests.support.offline import launches_on
+from tests.support.optimizers import ADAM, RESIDUAL
 from tests.support.runs import small_config
 
 SIZES = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 1, "num_attention_heads": 8}
@@ -36,15 +37,15 @@ def test_it_launches_every_kernel_in_the_source():
 @pytest.mark.parametrize(
     ("tier", "precision", "optim"),
     [
-        (Tier.HOPPER, "fp8", "galore"),
-        (Tier.HOPPER, "fp8", "galore_projected"),
-        (Tier.HOPPER, "bf16", "galore_full"),
-        (Tier.FP8, "fp8", "adamw"),
+        (Tier.HOPPER, "fp8", "optim=galore"),
+        (Tier.HOPPER, "fp8", ADAM),
+        (Tier.HOPPER, "bf16", RESIDUAL),
+        (Tier.FP8, "fp8", "optim=adamw"),
     ],
 )
 def test_it_takes_the_paths_that_training_takes(tier, precision, optim, tmp_path):
     sizes = [f"model.{key}={value}" for key, value in SIZES.items()]
-    config = small_config(tmp_path, *sizes, f"precision={precision}", f"optim={optim}", "optim.moments=8bit")
+    config = small_config(tmp_path, *sizes, f"precision={precision}", *optim.split(), "optim.moments=8bit")
     stepper = Stepper(build(config))
     with launches_on(tier) as trained:
         for step in range(1, 4):  # The last of them refreshes a cohort.

@@ -44,9 +44,8 @@ def upgrade(tmp_path, monkeypatch):
         root = configs / "train.yaml"
         root.write_text(root.read_text() + "seed: 5\ntrain: {clip: 0.01}\n")
         (configs / "optim" / "galore.yaml").write_text("method: adamw")
-        (configs / "optim" / "galore_quality.yaml").write_text("lr: 0.5")
-        if preset == "deleted":
-            (configs / "optim" / "galore_quality.yaml").unlink()
+        if preset != "deleted":
+            (configs / "optim" / "galore_quality.yaml").write_text("lr: 0.5")
         for module in (cli_config, cli_train):
             monkeypatch.setattr(module, "CONFIG_DIR", configs)
 
@@ -127,7 +126,8 @@ def test_the_releases_run_resumes_from_python():
     ("overrides", "ranks"),
     [([], 1), (COMMAND, 2), (COMMAND[1:], 1), ([*COMMAND, "seed=1"], 1), ([*COMMAND, "optim=adamw"], 1)],
 )
-def test_no_other_command_adopts_the_releases_run(overrides, ranks):
+def test_no_other_command_adopts_the_releases_run(overrides, ranks, upgrade):
+    upgrade("edited")
     chosen = {override.partition("=")[0]: override for override in overrides}
     assert not find_run(load_config(list(chosen.values())), ranks)[0].exists()
     assert find_run(Config(), 1)[0] != FOLDER

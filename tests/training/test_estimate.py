@@ -10,23 +10,25 @@ from galore_fp8.smoke import preflight, probe
 from galore_fp8.training.build import build
 from galore_fp8.training.estimate import OVERHEAD, Sizes, estimate, model_without_data
 from galore_fp8.training.step import Stepper
+from tests.support.optimizers import ADAM, RESIDUAL, STRIPES
 from tests.support.runs import planned
 
 # Eight cohorts in a gap of 16, so the third step refreshes.
 BASE = "model=llama_60m model.num_hidden_layers=4 data=random data.path=random:4096 optim.update_proj_gap=16"
 BATCH = "train.seq_len=256 train.micro_batch_size=16"
 CASES = [
-    "optim=galore_projected",
-    "optim=galore_projected model.dtype=bf16 train.grad_accum=2",
-    "optim=galore_projected precision=bf16 model.num_key_value_heads=4 model.tie_word_embeddings=true",
+    ADAM,
+    f"{ADAM} model.dtype=bf16 train.grad_accum=2",
+    f"{ADAM} precision=bf16 model.num_key_value_heads=4 model.tie_word_embeddings=true",
     "optim=galore",
     "model.model_type=qwen3 model.vocab_size=151936 model.dtype=bf16",
-    "optim=galore_quality model.dtype=bf16",
-    "optim=galore_full",
+    f"{STRIPES} model.dtype=bf16",
+    RESIDUAL,
     "optim=muon model.dtype=bf16",
+    "optim=muon model.dtype=bf16 optim.moments=8bit optim.gradient=momentum",
     "optim=adamw precision=bf16",
     "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true train.reuse_weights=false",
-    "optim=galore_projected model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
+    f"{ADAM} model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
 ]
 
 
@@ -57,7 +59,7 @@ def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
 @pytest.mark.parametrize("graph", ["false", "true"])
 def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
     overrides = f"{BASE} train.seq_len=256 train.micro_batch_size=256 train.cuda_graph={graph}".split()
-    overrides += ["optim=galore_quality", "train.eval_sequences=0"]
+    overrides += [*STRIPES.split(), "train.eval_sequences=0"]
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
@@ -71,9 +73,9 @@ def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
         "optim=adamw optim.moments=bf16",
         "optim=muon optim.moments=8bit",
         "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true",
-        "optim=galore_full model.tie_word_embeddings=true",
-        "optim=galore_projected optim.moments=8bit model.dtype=bf16",
-        "optim=galore_projected optim.proj_type=full model.num_key_value_heads=2",
+        f"{RESIDUAL} model.tie_word_embeddings=true",
+        f"{ADAM} optim.moments=8bit model.dtype=bf16",
+        f"{ADAM} optim.proj_type=full model.num_key_value_heads=2",
     ],
 )
 def test_the_state_is_counted_as_the_optimizer_holds_it(case):
@@ -141,8 +143,10 @@ def test_fsdp_keeps_no_copies_of_the_weights_whatever_is_asked():
 
 def test_it_says_which_presets_and_ranks_fit_a_card(capsys):
     assert main(["estimate", "experiment=bench_7b", "--card", "24"]) == 0
-    rows = re.findall(r"^(optim=.*?) +([\d.]+) +(yes|no) ", capsys.readouterr().out, re.MULTILINE)
-    assert len(rows) == 6 and {fits for *_, fits in rows} == {"yes", "no"}
-    for choice, peak, fits in rows[4:]:
-        expected = total("experiment=bench_7b", *choice.split(), "train.memory_limit_gib=23") / 2**30
+    printed = capsys.readouterr().out
+    limit = re.search(r"each with (\S+):", printed)[1]
+    rows = re.findall(r"^(optim=.*?) +([\d.]+) +(yes|no) ", printed, re.MULTILINE)
+    assert len(rows) == 7 and {fits for *_, fits in rows} == {"yes", "no"}
+    for choice, peak, fits in rows[5:]:
+        expected = total("experiment=bench_7b", *choice.split(), limit) / 2**30
         assert float(peak) == round(expected, 1) and fits == "yes"

@@ -101,7 +101,7 @@ def test_the_loss_before_the_first_update_is_logged_once(base, tmp_path):
     assert rows[0]["val_loss"] == pytest.approx(trained["val_loss"], abs=1e-6)
     assert rates(read_run(folder).config) == (5e-5, 1)
     # A command may leave `model.pretrained` to the record, and still name a preset.
-    assert rates(find_run(load_config([f"run_dir={folder}", "optim=galore_full"]), 1)[1]) == (5e-5, 1)
+    assert rates(find_run(load_config([f"run_dir={folder}", "optim=galore_c4"]), 1)[1]) == (5e-5, 1)
 
 
 @pytest.mark.hub

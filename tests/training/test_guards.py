@@ -16,6 +16,7 @@ from galore_fp8.training.step import Stepper
 from tests.support.runs import small_config
 
 EAGER = "train.cuda_graph=false"  # A graph would not replay the hooks that spoil a step.
+NO_DECAY = "optim.weight_decay=0"  # At a rate of 100 it would zero the weights, whose loss is not high.
 
 
 def spoil_layer(run, when):
@@ -46,7 +47,7 @@ def everything(run):
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("optim", ["optim.gradient=projected", "optim.gradient=full", "optim=galore_quality"])
+@pytest.mark.parametrize("optim", ["optim.gradient=projected", "optim.gradient=full", "optim.residual=true"])
 def test_a_non_finite_step_changes_nothing_even_at_a_refresh(optim, tmp_path):
     run = build(small_config(tmp_path, EAGER, optim))
     stepper = Stepper(run)
@@ -104,7 +105,7 @@ def test_the_last_good_checkpoint_stays_and_is_resumed(first_bad, kept, tmp_path
     def rate(config, step):
         return 100.0 if step >= first_bad else learning_rate(config, step)
 
-    settings, folder = ("checkpoint.every=2", "checkpoint.keep=1"), tmp_path / "run"
+    settings, folder = ("checkpoint.every=2", "checkpoint.keep=1", NO_DECAY), tmp_path / "run"
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match="has diverged"):
         patch.setattr("galore_fp8.training.step.learning_rate", rate)
         loop.train(small_config(tmp_path, *settings))
@@ -161,7 +162,7 @@ def test_a_ruined_run_fails_early_and_on_a_signal(rate, signalled, end, tmp_path
     monkeypatch.setattr("galore_fp8.training.guards.statistics.fmean", lambda losses: 50.0)  # a level loss
     monkeypatch.setattr("galore_fp8.training.step.learning_rate", ruin_once)
     with pytest.raises(TrainingError, match=f"has diverged by step {end}:"):
-        loop.train(small_config(tmp_path, "train.steps=50", "checkpoint.every=4"))
+        loop.train(small_config(tmp_path, "train.steps=50", "checkpoint.every=4", NO_DECAY))
     assert len(validations) <= 3 and divergence(tmp_path / "run")
 
 

@@ -18,6 +18,7 @@ from galore_fp8.training.build import learning_rate
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.folder import checkpoint_folders, claim, divergence, read_metrics, read_run
 from galore_fp8.training.loop import train
+from tests.support.optimizers import RESIDUAL
 from tests.support.runs import contents, small_config, write_words
 
 TIMED = ("tokens_per_s", "elapsed_s", "mfu", "peak_memory_gib")
@@ -56,7 +57,7 @@ def test_a_run_logs_its_steps_and_keeps_what_export_needs(tmp_path):
     assert [row["step"] for row in rows if "val_loss" in row] == [3, 6, 7]
     assert [row["tokens"] for row in rows] == [row["step"] * 4 * 16 for row in rows]
     assert rows[1]["tokens_per_s"] == pytest.approx(64 / (rows[1]["elapsed_s"] - rows[0]["elapsed_s"]))
-    assert rows[-1]["lr"] == pytest.approx(0.1 * config.optim.lr)
+    assert rows[-1]["lr"] == pytest.approx(config.optim.final_lr_ratio * config.optim.lr)
     assert all((row["peak_memory_gib"] is None) != torch.cuda.is_available() for row in rows)
     assert result == rows[-1] == json.loads((folder / "result.json").read_text())
     assert read_run(folder).config == config
@@ -64,11 +65,11 @@ def test_a_run_logs_its_steps_and_keeps_what_export_needs(tmp_path):
     assert find_checkpoint(folder).step == 7
 
 
-@pytest.mark.parametrize("preset", ["galore_projected", "galore_full"])
-def test_a_resumed_run_is_the_same_and_logs_each_step_once(preset, tmp_path, deterministic):
+@pytest.mark.parametrize("optim", ["optim=galore", RESIDUAL])
+def test_a_resumed_run_is_the_same_and_logs_each_step_once(optim, tmp_path, deterministic):
     lean = ("precision=fp8", "model.dtype=bf16", "optim.moments=8bit", "train.grad_accum=2")
     config = small_config(
-        tmp_path, f"optim={preset}", *lean, *deterministic, "checkpoint.every=3", "checkpoint.keep=3"
+        tmp_path, *optim.split(), *lean, *deterministic, "checkpoint.every=3", "checkpoint.keep=3"
     )
     folder = tmp_path / "run"
     train(config)

@@ -92,7 +92,7 @@ def test_where_no_change_fits_it_says_so():
 
 
 def test_the_24_gb_experiment_gets_the_settings_that_were_measured():
-    config = planned("experiment=7b_24gb")
+    config = planned("experiment=7b_24gb", "optim.rule=adam")
     assert (config.train.micro_batch_size, config.train.reuse_weights, config.optim.cohorts) == (1, False, 96)
     assert config.model.activation_checkpointing
 
@@ -130,4 +130,5 @@ def test_the_advice_after_running_out_of_memory_fits_what_it_says(tmp_path, monk
     with pytest.raises(TrainingError, match="out of GPU memory") as caught:
         loop.train(small(tmp_path, *asked))
     advice, room = re.search(r"; (.*) would fit in ([\d.]+) GiB", str(caught.value)).groups()
-    assert gib(small(tmp_path, *asked, *advice.split())) < float(room) + 0.05 < gib(small(tmp_path, *asked))
+    advised = gib(small(tmp_path, *asked, *advice.split()))
+    assert advised < float(room) + 0.05 and advised < 0.9 * gib(small(tmp_path, *asked))

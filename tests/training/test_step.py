@@ -12,6 +12,7 @@ from galore_fp8.training.build import build, describe, learning_rate
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.plan import explain_out_of_memory
 from galore_fp8.training.step import Stepper, first_bases_passes
+from tests.support.optimizers import ADAM, RESIDUAL, STRIPES
 from tests.support.runs import small_config
 
 WIDE = ["model.hidden_size=256", "model.intermediate_size=384", "optim.rank=64", "train.seq_len=64"]
@@ -79,24 +80,25 @@ def test_adamw_steps_follow_torchs_in_fp64(tmp_path):
     ],
 )
 def test_the_losses_across_refreshes_do_not_depend_on(change, tmp_path):
-    base = ("optim=galore_projected", "train.clip=null", "optim.carry_moments=false")
+    base = (ADAM, "train.clip=null", "optim.carry_moments=false")
     _, expected = take_steps(small_config(tmp_path, *base))
     _, found = take_steps(small_config(tmp_path, *base, *change.split()))
     assert [row["loss"] for row in found] == pytest.approx([row["loss"] for row in expected], abs=1e-4)
 
 
 @pytest.mark.parametrize(
-    "preset", ["galore", "galore_projected", "galore_quality", "galore_full", "galore_paper", "adamw", "muon"]
+    "optim",
+    [ADAM, STRIPES, RESIDUAL, *(f"optim={name}" for name in ("galore", "galore_paper", "adamw", "muon"))],
 )
-def test_each_preset_learns_in_fp8_with_lean_storage(preset, tmp_path):
+def test_each_preset_learns_in_fp8_with_lean_storage(optim, tmp_path):
     lean = ("precision=fp8", "model.dtype=bf16", "optim.moments=8bit", "data.mask_documents=true")
-    stepper, rows = take_steps(small_config(tmp_path, f"optim={preset}", *lean))
+    stepper, rows = take_steps(small_config(tmp_path, *optim.split(), *lean))
     assert rows[-1]["loss"] < rows[0]["loss"] - 1
     assert {parameter.dtype for parameter in stepper.run.model.parameters()} == {torch.bfloat16}
 
 
 def test_projected_steps_leave_no_full_gradient(tmp_path):
-    stepper, _ = take_steps(small_config(tmp_path, "optim=galore_projected"), 3)
+    stepper, _ = take_steps(small_config(tmp_path, ADAM), 3)
     assert all(p.grad is None for name, p in stepper.run.model.named_parameters() if "_proj" in name)
 
 
@@ -125,7 +127,7 @@ def test_weight_decay_spares_the_norms(tmp_path):
 
 @pytest.mark.parametrize("rank", [4, 31])
 def test_the_log_gives_the_state_beside_adamws(rank, tmp_path, caplog):
-    stepper, _ = take_steps(small_config(tmp_path, "optim=galore_projected", f"optim.rank={rank}"), 1)
+    stepper, _ = take_steps(small_config(tmp_path, ADAM, f"optim.rank={rank}"), 1)
     run = stepper.run
     with caplog.at_level("INFO", "galore_fp8"):
         describe(run)
@@ -162,9 +164,9 @@ def restore_torch():
         ("train.grad_accum=2 model.activation_checkpointing=true optim.cohorts=1", 12),
         ("train.grad_accum=2 model.fused=false", 12),
         ("train.grad_accum=2 optim.gradient=full", 12),
-        ("train.grad_accum=2 optim=galore_full", 12),
+        (f"train.grad_accum=2 {RESIDUAL}", 12),
         ("train.grad_accum=2 optim=muon optim.rank=full", 12),
-        ("train.grad_accum=2 optim=galore_quality", 12),
+        (f"train.grad_accum=2 {STRIPES}", 12),
     ],
 )
 def test_cuda_graphs_change_no_bit(case, kept, tmp_path, monkeypatch):

@@ -31,13 +31,13 @@ def test_the_refreshes_are_spread_over_the_gap():
 
 def test_every_workload_and_contender_composes():
     every = f"1b:{','.join(CONTENDERS)}"
-    jobs = plan_jobs(["data.path=random:99", *(f"{name}:projected" for name in WORKLOADS), every], 4, False)
+    jobs = plan_jobs(["data.path=random:99", *(f"{name}:default" for name in WORKLOADS), every], 4, False)
     assert {job.contender for job in jobs} == set(CONTENDERS)
     assert len(jobs) == len(WORKLOADS) + len(CONTENDERS) - 1
 
 
 def test_an_override_goes_to_the_case_before_it_or_else_to_all():
-    first, second = plan_jobs(["seed=3", "1b:projected", "optim.rank=64", "7b:torchao"], 4, False)
+    first, second = plan_jobs(["seed=3", "1b:default", "optim.rank=64", "7b:torchao"], 4, False)
     assert (first.workload, first.config.seed, first.config.optim.rank) == ("1b seed=3 optim.rank=64", 3, 64)
     assert (second.workload, second.config.seed, second.config.optim.rank) == ("7b seed=3", 3, 1024)
 
@@ -59,7 +59,7 @@ def test_a_mistake_is_named_before_anything_runs(words, named, tmp_path, capsys)
 
 @pytest.mark.parametrize(("gap", "cohorts"), [(10, 2), (2, 8)])
 def test_ours_times_a_refresh_and_counts_as_many_as_a_real_run_has(gap, cohorts):
-    chosen = job("tiny:projected", *SMALL, f"optim.update_proj_gap={gap}", f"optim.cohorts={cohorts}")
+    chosen = job("tiny:default", *SMALL, f"optim.update_proj_gap={gap}", f"optim.cohorts={cohorts}")
     row = ours.measure(chosen)
     stepper, due = Stepper(build(chosen.config)), []
     for step in range(1, gap + 1):
@@ -132,7 +132,7 @@ def test_the_best_peer_trains_every_weight():
 
 
 def test_a_job_that_hangs_is_given_up():
-    ((_, row),) = measure_jobs([job("tiny:projected")], wave=1, timeout=0.01)
+    ((_, row),) = measure_jobs([job("tiny:default")], wave=1, timeout=0.01)
     assert row == {"status": "timed out"}
 
 
@@ -140,7 +140,7 @@ def test_the_command_adds_to_earlier_figures_and_outlives_a_failure(tmp_path, ca
     earlier = {"workload": "tiny", "contender": "liger", "status": "not installed"}
     results.write_rows(tmp_path, [earlier])
     # No check of the config opens the data, so this fails only in the job's own process.
-    cases = ["tiny:projected", f"data.path={tmp_path / 'absent.txt'}", "tiny:residual", *SMALL]
+    cases = ["tiny:default", f"data.path={tmp_path / 'absent.txt'}", "tiny:muon", *SMALL]
     assert main(["bench", "training", *cases, "--steps", "1", "--out", str(tmp_path)]) == 1
     kept, failed, measured = json.loads((tmp_path / "training.json").read_text())["rows"]
     assert kept == earlier
@@ -152,7 +152,7 @@ def test_the_command_adds_to_earlier_figures_and_outlives_a_failure(tmp_path, ca
 
 @pytest.mark.gpu
 def test_a_profile_finds_every_family():
-    row = ours.measure(job("60m:projected", "model.num_hidden_layers=2", profile=True))
+    row = ours.measure(job("60m:default", "model.num_hidden_layers=2", profile=True))
     families = {family["family"]: family for family in row["profile"]["families"]}
     assert {
         "layer GEMMs",
@@ -163,7 +163,7 @@ def test_a_profile_finds_every_family():
         "rope",
         "optimizer",
     } <= families.keys()
-    assert "floor" in results.profile_table(row | {"workload": "60m", "contender": "projected"})
+    assert "floor" in results.profile_table(row | {"workload": "60m", "contender": "default"})
 
 
 @pytest.mark.parametrize("peer", ["compiled", "torchao_muon"])

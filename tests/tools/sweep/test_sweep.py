@@ -105,7 +105,7 @@ def test_a_trial_that_release_0_1_began_goes_on_with_its_own_defaults(sweep, pyt
     (trial / "trial.json").write_text('{"version": 1, "label": "", "at_once": 1, "error": null}')
     (tmp_path / "mine.yaml").write_text("grid: {}")
     command = [*sweep, *expected["command"].split()]
-    assert main([*command, "optim=galore_projected"]) == 2
+    assert main([*command, "optim=galore_c4"]) == 2
     assert "other settings" in capsys.readouterr().err
     for _ in ("resumes", "is finished"):
         assert main(command) == 0

@@ -56,14 +56,10 @@ _SFT = "optim=adamw optim.lr=2e-5 train.micro_batch_size=1"
 _EVERY_THIRD = "model.activation_checkpointing=true model.checkpoint_span=3"
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
 CONTENDERS = {
-    "default": Contender("the default preset", "optim=galore"),
-    "projected": Contender("galore_projected", "optim=galore_projected"),
-    "orthogonal": Contender("galore_orthogonal (default)", "optim=galore_orthogonal"),
-    "quality": Contender("galore_quality", "optim=galore_quality"),
-    "residual": Contender("galore_full", "optim=galore_full"),
-    "full": Contender("full gradients, no residual", "optim=galore_projected optim.gradient=full"),
+    "default": Contender("galore (default)", "optim=galore"),
+    "adam": Contender("galore, not orthogonalised", "optim=galore_c4"),
     "muon": Contender("muon", "optim=muon"),
-    "bf16": Contender("galore_projected in BF16", "optim=galore_projected precision=bf16"),
+    "bf16": Contender("galore in BF16", "optim=galore precision=bf16"),
     "galore_torch": Contender("galore-torch", "optim=galore_paper", "peers"),
     "liger": Contender("Liger, AdamW", "optim=adamw", "peers"),
     "compiled": Contender("compiled BF16, AdamW", "optim=adamw", "peers"),
@@ -75,7 +71,7 @@ CONTENDERS = {
     "trl_adamw_fp8": Contender("TRL, Liger, AdamW with FP8 state", _SFT, "sft_peers"),
     "trl_adamw": Contender("TRL, Liger, AdamW", f"{_SFT} {_EVERY_THIRD}", "sft_peers"),
 }
-_PRETRAINING = tuple(name for name in CONTENDERS if name != "default" and not name.startswith("trl_"))
+_PRETRAINING = tuple(name for name in CONTENDERS if not name.startswith("trl_"))
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
 _QWEN3 = "model=qwen3_8b model.dtype=bf16 data=random"
@@ -85,19 +81,19 @@ _WHOLE_CARD = "train.memory_limit_gib=78"  # of 80 GB
 WORKLOADS = {
     "7b": Workload("experiment=bench_7b", _PRETRAINING),
     "1b": Workload("experiment=bench_1b", _PRETRAINING),
-    "7b_24gb": Workload("experiment=7b_24gb", ("projected",)),
-    "7b_18gb": Workload("experiment=7b_24gb optim.rank=256 train.memory_limit_gib=18", ("projected",)),
+    "7b_24gb": Workload("experiment=7b_24gb", ("default",)),
+    "7b_18gb": Workload("experiment=7b_24gb optim.rank=256 train.memory_limit_gib=18", ("default",)),
     "8b_chats": Workload(f"{_CHATS} {_WHOLE_CARD}", ("default", "trl_lora", "trl_adamw_fp8", "trl_adamw")),
     "8b_chats_40gb": Workload(f"{_CHATS} train.memory_limit_gib=40", ("default",)),
     "8b_32k": Workload(f"{_LONG} {_WHOLE_CARD}", ("default",)),
-    "60m": Workload(f"model=llama_60m {_SHORT}", ("projected", "bf16")),
-    "130m": Workload(f"model=llama_130m {_SHORT}", ("projected", "bf16")),
-    "350m": Workload(f"model=llama_350m {_SHORT}", ("projected", "bf16")),
-    "quality": Workload("experiment=quality_60m", ("orthogonal", "muon", "compiled", "torchao_muon")),
+    "60m": Workload(f"model=llama_60m {_SHORT}", ("default", "bf16")),
+    "130m": Workload(f"model=llama_130m {_SHORT}", ("default", "bf16")),
+    "350m": Workload(f"model=llama_350m {_SHORT}", ("default", "bf16")),
+    "quality": Workload("experiment=quality_60m", ("default", "muon", "compiled", "torchao_muon")),
     "tiny": Workload(
         "data=random data.path=random:256 model.dtype=bf16 train.seq_len=32 train.micro_batch_size=2 "
         "train.grad_accum=2",
-        ("projected", "residual", "bf16", "galore_torch"),
+        ("default", "muon", "bf16", "galore_torch"),
     ),
 }
 GPU_DEFAULT = ("7b", "1b", "7b_24gb")
