@@ -4,9 +4,7 @@ grid:
   seed: [0, 1, 2]
 variants:
   adamw_bf16: {optim: adamw, precision: bf16}
-  full_fp8: {optim: galore_full, precision: fp8}
-  quality_fp8: {optim: galore_quality, precision: fp8}
-  orthogonal_fp8: {optim: galore_orthogonal, precision: fp8}
-  projected_fp8: {optim: galore_projected, precision: fp8}
+  galore_fp8: {optim: galore}
+  muon_fp8: {optim: muon}
   # The published method, at the best rates that the `learning_rate` sweep finds for it.
   paper_bf16: {optim: galore_paper, precision: bf16, optim.lr: 0.04, optim.scale: 0.0625}

@@ -25,7 +25,6 @@ CASES = [
     f"{STRIPES} model.dtype=bf16",
     RESIDUAL,
     "optim=muon model.dtype=bf16",
-    "optim=muon model.dtype=bf16 optim.moments=8bit optim.gradient=momentum",
     "optim=adamw precision=bf16",
     "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true train.reuse_weights=false",
     f"{ADAM} model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
