@@ -1,4 +1,4 @@
-# make train [ARGS="KEY=VALUE ..."] [NPROC=n]    make sweep [SWEEP=name]    make test | smoke | bench
+# make train | smoke [ARGS="KEY=VALUE ..."] [NPROC=n]    make sweep [SWEEP=name]    make test | bench
 # The first use builds .venv. PYTHON=PATH names an existing environment, or its interpreter, instead.
 
 NPROC ?= 1
@@ -21,8 +21,11 @@ train: $(SETUP)
 test: $(SETUP)
 	@$(RUN) -m pytest $(if $(value ARGS),$(value ARGS),-n auto --maxprocesses 8 --dist loadfile)
 
-smoke bench: $(SETUP)
-	@$(RUN) -m galore_fp8 $@ $(value ARGS)
+smoke: $(SETUP)
+	@$(RUN) $(LAUNCH) -m galore_fp8 smoke $(value ARGS)
+
+bench: $(SETUP)
+	@$(RUN) -m galore_fp8 bench $(value ARGS)
 
 sweep: $(SETUP)
 	@$(RUN) -m galore_fp8 sweep "$(SWEEP)" $(value ARGS)

@@ -4,11 +4,12 @@ Each imports its tool only once its arguments are checked, since torch takes sec
 """
 
 import argparse
+import functools
 import json
 import math
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -16,6 +17,9 @@ from galore_fp8.cli.config import load_config, plain_errors, quote_text
 from galore_fp8.cli.tables import format_seconds, format_table
 from galore_fp8.training.config import Config, nest
 from galore_fp8.training.folder import RECORD, read_run
+
+if TYPE_CHECKING:
+    from galore_fp8.training.parallel import World
 
 # For smoke it stands in for the tokenizer's size, which only reading the data would tell.
 _USUAL_VOCABULARY = 32_000
@@ -45,7 +49,7 @@ def _parser_of_settings(command: str, about: str) -> argparse.ArgumentParser:
 
 
 def smoke(argv: list[str]) -> int:
-    about = "Check every kernel against plain fp32 arithmetic on this device."
+    about = "Check every kernel against plain fp32 arithmetic. Under a launcher, check the collectives too."
     arguments = _parser_of_settings("smoke", about).parse_intermixed_args(argv)
     config = load_config(arguments.overrides, arguments.config_dir)
 
@@ -55,15 +59,19 @@ def smoke(argv: list[str]) -> int:
     from galore_fp8.smoke import checks, compile_ahead, helpers_that_fit, run_check
     from galore_fp8.tools.bench.timing import compare
     from galore_fp8.training.build import model_config
-    from galore_fp8.training.device import choose_device, device_name, usable_precision
+    from galore_fp8.training.device import device_name, usable_precision
+    from galore_fp8.training.parallel import join_world
 
-    device = choose_device()
+    world = join_world(config.parallel.timeout_minutes)
+    device = world.device
     sized = config.model.pretrained is not None or config.model.vocab_size is not None
     model = model_config(config, 1 if sized else _USUAL_VOCABULARY)
     fp8, paths = usable_precision(config.precision, device) == "fp8", describe_paths(device)
-    print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
+    say = functools.partial(print, flush=True) if world.is_main else lambda *_: None
+    say(f"{device_name(device)}, torch {torch.__version__}")
+    on_rank = f" on rank {world.rank}" if world.size > 1 else ""
     rows, faults = [["kernel", "sizes", "path", "error", "allowed", "time", "result"]], []
-    with compile_ahead(model, fp8, device, helpers_that_fit(device)):
+    with compile_ahead(model, fp8, device, helpers_that_fit(device) if world.is_main else 0):
         for check in checks(fp8):
             verdict = run_check(check, model, fp8, device)
             sizes = error = allowed = "-"
@@ -73,14 +81,29 @@ def smoke(argv: list[str]) -> int:
             result = "FAULT" if verdict.fault else "ok"
             rows.append([check.kernel, sizes, paths[check.family], error, allowed, "-", result])
             if verdict.fault:
-                faults.append(f"error: the {check.kernel} kernel {verdict.fault}\n")
+                faults.append(f"error: the {check.kernel} kernel{on_rank} {verdict.fault}\n")
     # Only now is the GPU free of the helpers. All the inputs would not fit at once, so they are made anew.
     for check, row in zip(checks(fp8), rows[1:], strict=True):
         if probe := run_check(check, model, fp8, device).probe:
             row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
-    print(format_table(rows, text_columns=3))
-    sys.stderr.writelines(faults)
+    say(format_table(rows, text_columns=3))
+    faults = [fault for theirs in world.setup.gather(faults) for fault in theirs]
+    if world.size > 1 and not faults:  # After a faulty kernel, a device may no longer answer.
+        table, faults = _collectives(world)
+        say(f"\n{table}")
+    sys.stderr.writelines(faults if world.is_main else [])
+    world.steps.max(0)  # The launcher ends every rank as soon as one fails.
     return 1 if faults else 0
+
+
+def _collectives(world: "World") -> tuple[str, list[str]]:
+    from galore_fp8.training.parallel.collectives import check_collectives
+
+    rows, faults = [[f"over {world.size} ranks", "MiB", "GB/s sent by each", "result"]], []
+    for name, size, speed, wrong in check_collectives(world):
+        rows.append([name, str(size >> 20), f"{speed / 1e9:.3g}", "FAULT" if wrong else "ok"])
+        faults += [f"error: {name} gives a wrong result on rank {rank}\n" for rank in wrong]
+    return format_table(rows), faults
 
 
 def estimate(argv: list[str]) -> int:
