@@ -39,7 +39,7 @@ def test_every_workload_and_contender_composes():
 def test_an_override_goes_to_the_case_before_it_or_else_to_all():
     first, second = plan_jobs(["seed=3", "1b:default", "optim.rank=64", "7b:torchao"], 4, False)
     assert (first.workload, first.config.seed, first.config.optim.rank) == ("1b seed=3 optim.rank=64", 3, 64)
-    assert (second.workload, second.config.seed, second.config.optim.rank) == ("7b seed=3", 3, 1024)
+    assert (second.workload, second.config.seed, second.config.optim.rank) == ("7b seed=3", 3, "auto")
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_kernels_are_told_apart_by_name_and_by_place():
 
 
 def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
-    config = job("7b:full").config
+    config = job("7b:muon").config
     model = model_config(config, 32000)
     least = floors(config, model, Ceilings(1.0, 1.0, 1.0))
     assert least["layer GEMMs"] + least["head GEMMs"] == 32768 * outline_model(
