@@ -6,5 +6,5 @@ variants:
   projected: {}
   full_gradients: {optim.gradient: full}
   unfused: {model.fused: false}
-  # The options of experiment=7b_24gb that change the arithmetic. Recomputing and requantizing do not.
-  as_on_24gb: {model.dtype: bf16, optim.rule: muon, optim.moments: 8bit, optim.update_proj_gap: 200, optim.cohorts: 96}
+  # What changes the arithmetic under a memory limit. Recomputing and requantizing do not.
+  lean_storage: {model.dtype: bf16, optim.moments: 8bit, optim.update_proj_gap: 200, optim.cohorts: 96}
