@@ -10,6 +10,7 @@ from torch import Tensor
 from galore_fp8.kernels.language import tl, triton
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+Matrices = Sequence[Tensor] | Tensor  # A stack stands for its matrices, and spares the host a loop over them.
 _CACHED_TABLES = 1024
 _tables: OrderedDict[tuple[torch.device, tuple[int, ...]], Tensor] = OrderedDict()
 _captured: dict[int, Tensor] = {}
@@ -34,8 +35,10 @@ def device_table(values: Sequence[int], device: torch.device) -> Tensor:
     return table
 
 
-def distances(tensors: Sequence[Tensor]) -> list[int]:
+def distances(tensors: Matrices) -> list[int]:
     """How many elements each tensor lies past the first. A kernel takes that one and a table of these."""
+    if isinstance(tensors, Tensor):
+        return list(range(0, len(tensors) * tensors.stride(0), tensors.stride(0)))
     origin, width = tensors[0].data_ptr(), tensors[0].element_size()
     return [(tensor.data_ptr() - origin) // width for tensor in tensors]
 
@@ -67,8 +70,11 @@ def assign_unless_skipped(target: Tensor, value: Tensor, gain: Tensor | None) ->
 
 
 @contextlib.contextmanager
-def contiguous(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def contiguous(tensors: Matrices) -> Iterator[Matrices]:
     """Row-major stand-ins to write to. The rare tensor that needed a copy gets it back at the end."""
+    if isinstance(tensors, Tensor) and tensors.is_contiguous():
+        yield tensors
+        return
     dense = [tensor.contiguous() for tensor in tensors]
     yield dense
     for tensor, stand_in in zip(tensors, dense, strict=True):
@@ -76,12 +82,12 @@ def contiguous(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             tensor.copy_(stand_in)
 
 
-def check_floats(name: str, tensors: Sequence[Tensor], shape: Sequence[int], device: torch.device) -> None:
+def check_floats(name: str, tensors: Matrices, shape: Sequence[int], device: torch.device) -> None:
     """All of `tensors` have this shape and device, and one floating dtype that the kernels know."""
     dtype = tensors[0].dtype
     if dtype not in FLOAT_TYPES:
         raise ValueError(f"{name} must be float32, bfloat16 or float16, not {dtype}")
-    for tensor in tensors:
+    for tensor in tensors[:1] if isinstance(tensors, Tensor) else tensors:
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             raise ValueError(
                 f"{name} must be {dtype} {list(shape)} on {device}, "

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.nn.modules import module as torch_module
 
 from galore_fp8.kernels.layers.rope import rotate
 from galore_fp8.models.config import Architecture
+from galore_fp8.models.mixture import Choices, Mixture, Router
 from galore_fp8.models.positions import Positions
+from galore_fp8.nn.experts import Experts
 from galore_fp8.nn.linear import FP8Linear, Linear
-from galore_fp8.ops.block import GatedMLP, NormedHeads, RotatedHeads, add_norm_and
+from galore_fp8.ops.block import GatedMLP, NormAlone, NormedHeads, RotatedHeads, add_norm_and
 from galore_fp8.ops.linear import Affine
 from galore_fp8.ops.operands import compute_dtype, fp8_or_warn
 from galore_fp8.ops.weight import Weight
@@ -131,9 +134,15 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config)
 
     def forward(
-        self, hidden: Tensor, pending: Tensor | None, positions: Positions, fused: bool
+        self,
+        hidden: Tensor,
+        pending: Tensor | None,
+        positions: Positions,
+        fused: bool,
+        choices: Choices | None = None,
     ) -> tuple[Tensor, ...]:
         """The residual stream [tokens, width] comes and goes as `hidden + pending`: a norm does the add."""
+        mlp = partial(self.mlp, choices=choices) if isinstance(self.mlp, Mixture) else self.mlp
         attention, first_norm, second_norm = (
             self.self_attn,
             self.input_layernorm,
@@ -145,22 +154,27 @@ class Block(nn.Module):
         if not fused:
             hidden = hidden if pending is None else hidden + pending
             hidden = hidden + attention(first_norm(hidden), positions)
-            return hidden, self.mlp(second_norm(hidden))
+            return hidden, mlp(second_norm(hidden))
 
-        out, gate, up, down = (Affine(x.weight, x.bias) for gemm in self.gemms()[1:] for x in gemm)
+        out, *layers = (Affine(x.weight, x.bias) for gemm in self.gemms()[1:] for x in gemm)
         fp8, dtype = attention.o_proj.fp8 and fp8_or_warn(hidden.device), compute_dtype(hidden)
         heads = attention.fused_heads(positions, fp8, dtype)
         hidden, queries, keys, values = add_norm_and(
             heads, hidden, pending, first_norm.weight, first_norm.eps
         )
         mixed = attention.attend(queries, keys, values, positions)
-        mlp = GatedMLP(gate, up, down, fp8, dtype)
-        return add_norm_and(mlp, hidden, mixed, second_norm.weight, second_norm.eps, projection=out)
+        part = GatedMLP(layers[0], layers[1], layers[2], fp8, dtype) if layers else NormAlone(fp8, dtype)
+        hidden, result = add_norm_and(
+            part, hidden, mixed, second_norm.weight, second_norm.eps, projection=out
+        )
+        return hidden, result if layers else mlp(result)
 
     def gemms(self) -> list[list[Linear]]:
         """Its linear layers, in the sets that the fused ops run as one GEMM."""
         if isinstance(self.mlp, SwiGLU):
             return self.self_attn.gemms() + self.mlp.gemms()
+        if isinstance(self.mlp, Mixture):
+            return self.self_attn.gemms()
         return [[layer] for layer in self.modules() if isinstance(layer, Linear)]
 
     def obstacle_to_fusing(self) -> str | None:
@@ -170,7 +184,18 @@ class Block(nn.Module):
         return obstacle_to_skipping(parts)
 
 
-_FUSABLE = (Linear, FP8Linear, Embedding, RMSNorm, Attention, NormedAttention, SwiGLU)
+_FUSABLE = (
+    Linear,
+    FP8Linear,
+    Embedding,
+    RMSNorm,
+    Attention,
+    NormedAttention,
+    SwiGLU,
+    Mixture,
+    Router,
+    Experts,
+)
 
 
 def obstacle_to_skipping(modules: list[nn.Module]) -> str | None:

@@ -11,7 +11,16 @@ ROPE_SCALINGS = {
     "yarn": ("factor", "original_max_position_embeddings"),
 }
 # The fields that only some families have, each with the value that it has in the others.
-OPTIONS = {"attention_bias": False, "mlp_bias": False, "sliding_window": None, "layer_types": None}
+EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
+OPTIONS = {
+    "attention_bias": False,
+    "mlp_bias": False,
+    "sliding_window": None,
+    "layer_types": None,
+    **dict.fromkeys(EXPERT_SIZES),
+    "norm_topk_prob": False,
+    "router_aux_loss_coef": 0.001,
+}
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -25,6 +34,8 @@ class Architecture:
         rope_scaling: transformers' dictionary for one of `ROPE_SCALINGS`. With no `rope_type`, Llama 3's.
         sliding_window: How many tokens a token sees, itself among them.
         layer_types: `FULL` or `SLIDING` for each layer. By default, every layer has the window.
+        norm_topk_prob: A token's routing weights are scaled to add up to 1.
+        router_aux_loss_coef: The balancing loss's share in the gradient.
     """
 
     vocab_size: int
@@ -45,11 +56,20 @@ class Architecture:
     mlp_bias: bool = False
     sliding_window: int | None = None
     layer_types: Sequence[str] | None = None
+    num_experts: int | None = None
+    num_experts_per_tok: int | None = None
+    moe_intermediate_size: int | None = None
+    norm_topk_prob: bool = False
+    router_aux_loss_coef: float = 0.001
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if type(value) in (int, float) and value <= 0:
+            if type(value) in (int, float) and value <= 0 and (name, value) != ("router_aux_loss_coef", 0):
                 raise ValueError(f"{name} must be above 0, not {value}")
+        if self.num_experts and (self.num_experts_per_tok or 0) > self.num_experts:
+            raise ValueError(
+                f"num_experts_per_tok ({self.num_experts_per_tok}) exceeds num_experts ({self.num_experts})"
+            )
         heads = self.num_attention_heads
         if self.head_dim is None and self.hidden_size % heads:
             raise ValueError(f"num_attention_heads ({heads}) must divide hidden_size ({self.hidden_size})")

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from galore_fp8.models.block import Block, Embedding, RMSNorm, obstacle_to_skipping
 from galore_fp8.models.config import OPTIONS, Architecture
 from galore_fp8.models.families import family_of
+from galore_fp8.models.mixture import Choices, Router
 from galore_fp8.models.positions import Positions
 from galore_fp8.nn.linear import FP8Linear, Linear, fp8_mode
 from galore_fp8.ops.head import embed, head_loss
@@ -71,8 +72,10 @@ class Decoder(nn.Module):
     def weights(self) -> list[Weight]:
         """Every parameter once, with its name and role. Nothing else needs to know what the blocks hold."""
         roles = {id(self.lm_head.weight): Role.HEAD} | {id(self.model.embed_tokens.weight): Role.EMBEDDING}
+        roles |= {id(module.weight): Role.ROUTER for module in self.modules() if isinstance(module, Router)}
+        by_dims = {2: Role.MATRIX, 3: Role.EXPERTS}
         self._weights = [
-            Weight.of(param, name, roles.get(id(param), Role.MATRIX if param.dim() == 2 else Role.OTHER))
+            Weight.of(param, name, roles.get(id(param), by_dims.get(param.dim(), Role.OTHER)))
             for name, param in self.named_parameters()
         ]
         return self._weights
@@ -80,7 +83,11 @@ class Decoder(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Of forward and a full backward, counted as for PaLM: work saved or repeated does not show."""
         config, head = self.config, Weight.of(self.lm_head.weight)
-        matrices = sum(w.shape.numel() for w in self.weights() if w.role is Role.MATRIX or w is head)
+        matrices = sum(
+            w.shape[-2:].numel() * ((config.num_experts_per_tok or 1) if w.role is Role.EXPERTS else 1)
+            for w in self.weights()
+            if w.role in (Role.MATRIX, Role.EXPERTS, Role.ROUTER) or w is head
+        )
         queries = config.num_attention_heads * config.head_size
         seen = sum(min(window or seq_len, seq_len) for window in config.windows)
         return 6 * matrices + 12 * queries * seen
@@ -92,12 +99,14 @@ class Decoder(nn.Module):
         offsets: Tensor | None = None,
         *,
         divisor: Tensor | None = None,
+        choices: Choices | None = None,
     ) -> Tensor:
         """The summed cross-entropy of a `Batch`, or without its targets the logits [B, T, vocabulary].
 
         Args:
             divisor: Says that `(result / divisor).backward()` comes next. The head's gradient, which is
                 formed in this pass, can then go straight to its `.grad`.
+            choices: Receives those of every router.
         """
         if tokens.dim() != 2:
             raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
@@ -106,7 +115,7 @@ class Decoder(nn.Module):
                 f"targets {list(targets.shape)} must have the shape of tokens {list(tokens.shape)}"
             )
         fused, norm, head = self.fused and not fp8_mode.open, self.model.norm, self.lm_head
-        hidden, pending = self._run_layers(tokens, offsets, fused)
+        hidden, pending = self._run_layers(tokens, offsets, fused, choices)
         is_bare = not obstacle_to_skipping([norm, head]) and head.bias is None and not head.fp8
         if targets is not None and fused and is_bare:
             weight = Weight.of(head.weight).value()
@@ -117,7 +126,9 @@ class Decoder(nn.Module):
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(logits, targets.flatten(), reduction="sum")
 
-    def _run_layers(self, tokens: Tensor, offsets: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
+    def _run_layers(
+        self, tokens: Tensor, offsets: Tensor | None, fused: bool, choices: Choices | None
+    ) -> tuple[Tensor, Tensor]:
         embedding, ids, pending = self.model.embed_tokens, tokens.flatten(), None
         is_bare = fused and not obstacle_to_skipping([embedding])
         hidden = embed(ids, Weight.of(embedding.weight).value()) if is_bare else embedding(ids)
@@ -128,7 +139,7 @@ class Decoder(nn.Module):
             if self.after_layer_backward is not None and hidden.requires_grad and index not in hooked:
                 hooked.add(index)  # not again when it is recomputed
                 hidden.register_hook(functools.partial(self._announce, index))
-            return self.model.layers[index](hidden, pending, positions, fused)
+            return self.model.layers[index](hidden, pending, positions, fused, choices)
 
         if self.activation_checkpointing and torch.is_grad_enabled():
             return _checkpointed(run_layer, layers, hidden, self.checkpoint_span)

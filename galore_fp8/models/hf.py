@@ -51,12 +51,17 @@ class Pretrained:
         for name, param in model.named_parameters(remove_duplicate=False):
             aliases.setdefault(param, []).append(name)
         known = {name for names in aliases.values() for name in names}
+        pieces = {names[0]: expert_pieces(names[0], Weight.of(p).shape) for p, names in aliases.items()}
+        known |= {piece for each in pieces.values() for piece in each}
         known |= {name + SCALE_SUFFIX for name in known}
         # Early conversions stored RoPE's frequencies, which follow from the config.
         if extra := sorted(name for name in files.keys() - known if not name.endswith(".inv_freq")):
             raise ValueError(f"{self.name} holds {extra[0]}, which its config gives no place")
         for param, names in aliases.items():
             stored = [name for name in names if name in files]
+            if not stored and pieces[names[0]]:
+                Weight.of(param).fill(self._stacked(pieces[names[0]], Weight.of(param).shape))
+                continue
             if not stored:
                 raise ValueError(f"{self.name} lacks the weight {names[0]}")
             weight, value = Weight.of(param), self._values(stored[0])
@@ -66,6 +71,18 @@ class Pretrained:
             if not all(torch.equal(value, self._values(name)) for name in stored[1:]):
                 raise ValueError(f"{self.name} sets tie_word_embeddings, but {' and '.join(stored)} differ")
             weight.fill(value)
+
+    def _stacked(self, names: list[str], shape: torch.Size) -> Tensor:
+        each, values = [shape[0] * shape[1] // len(names), shape[2]], []
+        for name in names:
+            if name not in self._weight_files:
+                raise ValueError(f"{self.name} lacks the weight {name}")
+            values.append(self._values(name))
+            if list(values[-1].shape) != each:
+                raise ValueError(
+                    f"{self.name}: {name} is {list(values[-1].shape)}, but its config gives {each}"
+                )
+        return torch.cat(values).view(shape)
 
     def _values(self, name: str) -> Tensor:
         """A weight as it is stored, or in fp32 if that is in FP8."""
@@ -106,6 +123,15 @@ class Pretrained:
         return files
 
 
+def expert_pieces(name: str, shape: torch.Size) -> list[str]:
+    """The matrices that a folder holds in place of a stack of experts, from the top down; else none."""
+    if len(shape) != 3:
+        return []
+    home, _, stack = name.rpartition(".")
+    parts = stack.removesuffix("_proj").split("_")
+    return [f"{home}.{expert}.{part}_proj.weight" for expert in range(shape[0]) for part in parts]
+
+
 def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
     """A checkpoint, by its folder or its name on the Hub."""
     folder = _fetch(os.fspath(name), _SMALL_FILES)
@@ -141,6 +167,7 @@ def write_model_config(config: Architecture, folder: Path, **extra: Any) -> None
 def _from_transformers(values: dict[str, Any]) -> Architecture:
     family, rope = family_of(values["model_type"]), dict(values["rope_parameters"])
     values = values | {"partial_rotary_factor": rope.pop("partial_rotary_factor", 1)}
+    values.setdefault("num_experts", values.get("num_local_experts"))  # its name in memory
     _check_quantization(values.get("quantization_config"))
     for key, required in {**family.fixed, "partial_rotary_factor": 1}.items():
         if values.get(key, required) != required:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from galore_fp8.nn.experts import is_standard_experts, reroute_experts
 from galore_fp8.nn.linear import FP8Linear, GroupedFP8Linear, Linear, is_standard_linear
 from galore_fp8.ops.weight import Role
 from galore_fp8.optim.escort import Escort, extend_zero_grad
@@ -36,6 +37,10 @@ class Listed(NamedTuple):
         return (
             len(self.names) == 1 and isinstance(self.module, nn.Linear) and self.module.weight is self.param
         )
+
+    @property
+    def is_own_stack(self) -> bool:
+        return len(self.names) == 1 and self.role is Role.EXPERTS
 
 
 def list_weights(model: nn.Module) -> list[Listed]:
@@ -67,7 +72,7 @@ def _holds_experts(name: str, module: nn.Module) -> bool:
 
 
 def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -> nn.Module:
-    """Turn the model's `nn.Linear` layers into `FP8Linear`, in place, and return it.
+    """Turn the model's `nn.Linear` layers into `FP8Linear`, and its experts to FP8, in place, and return it.
 
     Parameter objects, hooks and the `state_dict` stay as they are. A router stays in its dtype, since its
     choices are too sensitive for FP8.
@@ -87,7 +92,7 @@ def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -
         elif not matches:
             raise ValueError(f"skip names {pattern!r}, which is no module of {type(model).__name__}")
         skipped |= {inner for module in matches for inner in module.modules()}
-    layers = {module for _, module in named if is_standard_linear(module)}
+    layers = {module for _, module in named if is_standard_linear(module) or is_standard_experts(module)}
     if layers <= skipped:
         outside = f" outside {patterns}" if layers else ""
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to convert{outside}")
@@ -100,7 +105,10 @@ def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -
     ]
     _account_for(others, "run in FP8", "name their modules in skip, beside 'lm_head'")
     for layer in layers - skipped:
-        _change_class(layer, FP8Linear)
+        if is_standard_linear(layer):
+            _change_class(layer, FP8Linear)
+        else:
+            reroute_experts(layer, fp8=True)
     return model
 
 
@@ -111,26 +119,28 @@ def galore_param_groups(
     target_modules: str | Sequence[str] | None = None,
     **group_options: Any,
 ) -> list[dict[str, Any]]:
-    """Two groups for `GaLoreAdamW`: the attention and MLP matrices at `rank`, then all else, plain.
+    """Two groups for `GaLoreAdamW`: the matrices of attention, MLPs and experts at `rank`, then all else.
 
     Frozen parameters are left out. A router, and a weight that several modules share, stay plain.
 
     Args:
         rank: None gives the same split on plain AdamW, and "full" the group's rule with no projection.
-        target_modules: Regular expressions, searched for in the linear layers' names. Each must match.
+        target_modules: Regular expressions, searched for in the names of linear layers and of stacks of
+            experts. Each must match.
         group_options: For the first group: `update_proj_gap`, `scale`, `proj_type`, `lr` and so on.
     """
     if unknown := [key for key in group_options if key not in (*DEFAULTS, "name")]:
         raise ValueError(f"{unknown[0]} is not an option of a group; choose from {', '.join(DEFAULTS)}")
     listed = [weight for weight in list_weights(model) if weight.param.requires_grad]
     linears = {w.names[0].removesuffix("weight").rstrip("."): w for w in listed if w.is_own_linear_weight}
+    linears |= {w.names[0].removesuffix(".weight"): w for w in listed if w.is_own_stack}
     if target_modules is None:
-        matrices = [weight.param for weight in linears.values() if weight.role is Role.MATRIX]
+        matrices = [weight.param for weight in linears.values() if weight.role.is_matrix]
         if not matrices:
             raise ValueError(
                 f"no layer is named like attention or an MLP; give target_modules{_like(linears)}"
             )
-        others = [weight for weight in listed if len(weight.names) == 1 and not weight.is_own_linear_weight]
+        others = [w for w in listed if len(w.names) == 1 and not (w.is_own_linear_weight or w.is_own_stack)]
         _account_for(others, "train at a low rank", "choose the other layers with target_modules")
         # BERT's and OPT's MLPs, most of their weights, have names that do not say what they are.
         if unnamed := [
@@ -147,6 +157,7 @@ def galore_param_groups(
         )
         matrices = [linears[name].param for name in names]
     chosen = set(matrices)
+    matrices = [weight.param for weight in listed if weight.param in chosen]  # layer by layer, for cohorts
     plain = [weight.param for weight in listed if weight.param not in chosen]
     projection = {} if rank is None else {"rank": rank}
     return [{"params": matrices, **projection, **group_options}, {"params": plain}]
@@ -212,7 +223,7 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
             raise ValueError(
                 f"a low-rank weight of shape {tuple(param.shape)} is not a parameter of the model"
             )
-        if not listed[param].is_own_linear_weight:
+        if not (listed[param].is_own_linear_weight or listed[param].is_own_stack):
             name, *others = listed[param].names
             fault = f"is also used as {others[0]}" if others else "is not the weight of a linear layer"
             raise ValueError(
@@ -233,11 +244,13 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
             _change_class(weight.module, Linear)
         if isinstance(weight.module, Linear):
             weight.module.compilable = False
+        elif is_standard_experts(weight.module):
+            reroute_experts(weight.module, fp8=False)
         else:
             slow.append(weight.names[0])
     if slow:
         warnings.warn(
-            f"{len(slow)} layers, such as {slow[0]}, are nn.Linear subclasses that cannot be rerouted: "
+            f"{len(slow)} layers, such as {slow[0]}, have a forward that cannot be rerouted: "
             "their full gradients are formed first and projected after",
             stacklevel=2,
         )

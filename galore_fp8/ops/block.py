@@ -27,11 +27,14 @@ class FusedPart(Protocol):
     """One pass through what follows a norm.
 
     Attributes:
-        first: The GEMM that reads the norm's result.
+        fp8, dtype: As for a `LinearGroup`.
+        reads: The forms in which it takes the norm's result.
         params: All that the part reads.
     """
 
-    first: LinearGroup
+    fp8: bool
+    dtype: torch.dtype
+    reads: Form
     params: list[Tensor]
 
     def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
@@ -46,6 +49,7 @@ class RotatedHeads:
 
     def __init__(self, layers: Sequence[Affine], rotary: Rotary, fp8: bool, dtype: torch.dtype) -> None:
         self.first, self.rotary = LinearGroup(layers, fp8, dtype), rotary
+        self.fp8, self.dtype, self.reads = fp8, dtype, fused_input_forms(self.first)
         self.params = self.first.params
 
     def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
@@ -100,6 +104,7 @@ class GatedMLP:
     def __init__(self, gate: Affine, up: Affine, down: Affine, fp8: bool, dtype: torch.dtype) -> None:
         self.first = LinearGroup([gate, up], fp8, dtype)
         self.down = LinearGroup([down], fp8, dtype, self.first.starts[1])
+        self.fp8, self.dtype, self.reads = fp8, dtype, fused_input_forms(self.first)
         self.params = self.first.params + self.down.params
 
     def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
@@ -116,7 +121,7 @@ class GatedMLP:
             down.input_gradient(grad_down),
             saved.pop(),
             gate_up.gradient_forms(),
-            _input_forms(down, rows=False),
+            fused_input_forms(down, rows=False),
         )
         kept = Kept(inner.by_columns() if down.keeps_inputs else None, saved.pop())
         gradients |= down.weight_gradients(grad_down, kept)
@@ -125,7 +130,22 @@ class GatedMLP:
         return gate_up.input_gradient(grad_gates)
 
 
-def _input_forms(group: LinearGroup, *, rows: bool = True) -> Form:
+class NormAlone:
+    """Hands on the norm's result, to a module that has autograd nodes of its own."""
+
+    def __init__(self, fp8: bool, dtype: torch.dtype) -> None:
+        self.fp8, self.dtype, self.reads = fp8, dtype, Form.PLAIN
+        self.params: list[Tensor] = []
+
+    def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
+        assert x.plain is not None
+        return [x.plain], []
+
+    def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
+        return grads[0]
+
+
+def fused_input_forms(group: LinearGroup, *, rows: bool = True) -> Form:
     """With Xᵀ in square blocks, the weight gradient's GEMM is a third faster. dYᵀ keeps its finer ones."""
     wanted = group.input_forms(rows=rows)
     return wanted | Form.SQUARE if Form.COLUMNS in wanted else wanted
@@ -143,7 +163,7 @@ def add_norm_and(
 
     With a `projection`, `pending` goes through that layer first.
     """
-    before = None if projection is None else LinearGroup([projection], part.first.fp8, part.first.dtype)
+    before = None if projection is None else LinearGroup([projection], part.fp8, part.dtype)
     params = [norm_weight, *part.params, *(before.params if before else [])]
     with on_device(hidden.device):
         return _Node.apply(before, part, eps, hidden, pending, *params)
@@ -162,12 +182,10 @@ class _Node(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.before, ctx.part, ctx.ids, kept = before, part, list(map(id, params)), Kept(None, None)
         if before is not None and pending is not None:
-            inputs = before.prepare(pending, _input_forms(before))
+            inputs = before.prepare(pending, fused_input_forms(before))
             pending, kept = before.output(inputs), before.keep(inputs)
             del inputs
-        hidden, inverse_rms, normed = add_rms_norm(
-            hidden, pending, params[0], eps, _input_forms(part.first), part.first.dtype
-        )
+        hidden, inverse_rms, normed = add_rms_norm(hidden, pending, params[0], eps, part.reads, part.dtype)
         del pending
         outputs, saved = part.forward(normed)
         save(ctx, *saved, hidden, inverse_rms, params[0], *kept)

@@ -55,14 +55,22 @@ class LinearGroup:
     Args:
         dtype: Of the output, and without `fp8` of the operands too.
         width: The input's columns, if it is padded with zeros.
+        groups: For a lone layer whose weight is a stack of experts, the offsets of their rows.
     """
 
-    def __init__(self, layers: Sequence[Affine], fp8: bool, dtype: torch.dtype, width: int | None = None):
+    def __init__(
+        self,
+        layers: Sequence[Affine],
+        fp8: bool,
+        dtype: torch.dtype,
+        width: int | None = None,
+        groups: Tensor | None = None,
+    ) -> None:
         self.weights = [Weight.of(layer.weight) for layer in layers]
         self.params = [param for layer in layers for param in layer if param is not None]
         self.fp8, self.dtype, self.trains = fp8, dtype, torch.is_grad_enabled()
-        self.width = self.weights[0].shape[1] if width is None else width
-        self.starts = stack_starts(self.weights)
+        self.width = self.weights[0].shape[-1] if width is None else width
+        self.starts, self.groups = stack_starts(self.weights), groups
         self._copy_dtype, self._underflow = None if fp8 else dtype, self.weights[0].underflow
         self._biases = {i: layer.bias for i, layer in enumerate(layers) if layer.bias is not None}
         # Where each learning weight's gradient goes, as it stands now.
@@ -87,7 +95,7 @@ class LinearGroup:
         return forms_of(x, wanted) if self.fp8 else Forms(x.to(self.dtype))
 
     def output(self, x: Forms) -> Tensor:
-        joined = product(self._rows(x), self._stacked(Form.ROWS), self.dtype)
+        joined = product(self._rows(x), self._stacked(Form.ROWS), self.dtype, groups=self.groups)
         for index, bias in self._biases.items():
             self.columns_of(joined, index).add_(bias)
         return joined
@@ -102,7 +110,8 @@ class LinearGroup:
         return Kept(x.by_columns() if inputs and self.keeps_inputs else None, projected)
 
     def input_gradient(self, grad_output: Forms, dtype: torch.dtype | None = None) -> Tensor:
-        return product(self._rows(grad_output), self._stacked(Form.COLUMNS), dtype or self.dtype)
+        weights = self._stacked(Form.COLUMNS)
+        return product(self._rows(grad_output), weights, dtype or self.dtype, groups=self.groups)
 
     def weight_gradients(
         self, grad_output: Forms, kept: Kept, *, in_place: bool = True, source: Tensor | None = None
@@ -112,18 +121,18 @@ class LinearGroup:
         basis_starts = iter(stack_starts(_bases(self._on_right, Form.ROWS)))
         for index, sink in self._sinks.items():
             weight = self.weights[index]
-            own = grad_output.narrow(1, self.starts[index], weight.shape[0])
+            own = grad_output.narrow(1, self.starts[index], weight.shape[-2])
             if sink is None or sink.left is None:
                 outputs = own.by_columns()
             else:
                 outputs = self._project(own, source, [sink], Form.COLUMNS)
             if sink is None or sink.right is None:
                 assert kept.inputs is not None
-                inputs = kept.inputs.narrow(0, 0, weight.shape[1])
+                inputs = kept.inputs.narrow(0, 0, weight.shape[-1])
             else:
                 assert kept.projected is not None
-                inputs = kept.projected.narrow(0, next(basis_starts), len(sink.right))
-            gradients[id(weight.param)] = weight.add_gradient(outputs, inputs, sink, in_place)
+                inputs = kept.projected.narrow(0, next(basis_starts), sink.right.shape[-2])
+            gradients[id(weight.param)] = weight.add_gradient(outputs, inputs, sink, in_place, self.groups)
         for index, bias in self._biases.items():
             assert grad_output.plain is not None
             gradients[id(bias)] = self.columns_of(grad_output.plain, index).sum(0, dtype=bias.dtype)
@@ -157,8 +166,10 @@ class LinearGroup:
             rows, dtype = source, self.dtype
 
         def onto(bases: list[Tensor]) -> Tensor:
-            width = self.width if form == Form.ROWS else bases[0].shape[1]
-            return product(rows, self.weights[0].operand(bases, width, form, dtype), self.dtype)
+            width = self.width if form == Form.ROWS else bases[0].shape[-1]
+            return product(
+                rows, self.weights[0].operand(bases, width, form, dtype), self.dtype, None, self.groups
+            )
 
         if isinstance(rows, Quantized) and (stripes := _alike_stripes(sinks)):
             starts = [stripe.start for stripe in stripes]
@@ -224,13 +235,13 @@ class _Linear(torch.autograd.Function):
         grad = group.prepare(grad_output, group.gradient_forms())
         grad_input = group.input_gradient(grad, ctx.input_dtype) if ctx.needs_input_grad[1] else None
         kept = Kept(*restore(ctx)[:2])
-        if group.weights[0].projection is not None and not _is_accumulated(ctx.next_functions[1][0]):
+        if group.weights[0].projection is not None and not is_accumulated(ctx.next_functions[1][0]):
             return None, grad_input, None
         gradients = group.weight_gradients(grad, kept, in_place=False, source=grad_output)
         return None, grad_input, gradients.get(id(group.params[0]))
 
 
-def _is_accumulated(node: Any) -> bool:
+def is_accumulated(node: Any) -> bool:
     """Whether this backward pass would reach a leaf's `.grad`, as that of `torch.autograd.grad` does not."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from galore_fp8.kernels.dispatch import supports_fp8
 from galore_fp8.kernels.fp8.forms import Forms, Operand
-from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.fp8.quantized import BLOCK, Quantized
 from galore_fp8.kernels.gemm.blockwise import OUTPUT_DTYPES, run_gemm
+from galore_fp8.kernels.gemm.unquantized import grouped_product
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -34,23 +35,38 @@ def fp8_or_warn(device: torch.device) -> bool:
     return supports_fp8(device)
 
 
-def product(a: Operand, b: Operand, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    """`a @ b.T`, for operands that are both quantized or both not."""
+def product(
+    a: Operand, b: Operand, dtype: torch.dtype, out: Tensor | None = None, groups: Tensor | None = None
+) -> Tensor:
+    """`a @ b.T`, for operands that are both quantized or both not.
+
+    `groups` are the offsets of a `Route`. They give each matrix of a stack `b` its rows of `a`. If `b` is
+    no stack they divide the sum, and the result is one.
+    """
     if out is None:
-        out = torch.empty(a.shape[0], b.shape[0], dtype=dtype, device=a.data.device)
-    _multiply(a, b, out, accumulate=False)
+        stack = (len(groups) - 1,) if groups is not None and len(b.shape) == 2 else ()
+        out = torch.empty(*stack, a.shape[0], b.shape[-2], dtype=dtype, device=a.data.device)
+    _multiply(a, b, out, groups, accumulate=False)
     return out
 
 
-def add_product(total: Tensor, a: Operand, b: Operand) -> None:
-    _multiply(a, b, total, accumulate=True)
+def add_product(total: Tensor, a: Operand, b: Operand, groups: Tensor | None = None) -> None:
+    _multiply(a, b, total, groups, accumulate=True)
 
 
-def _multiply(a: Operand, b: Operand, out: Tensor, accumulate: bool) -> None:
+def _multiply(a: Operand, b: Operand, out: Tensor, groups: Tensor | None, accumulate: bool) -> None:
     if isinstance(a, Quantized) and isinstance(b, Quantized):
-        run_gemm("dense", a, b, out, accumulate=accumulate)
+        if groups is None:
+            run_gemm("dense", a, b, out, accumulate=accumulate)
+        elif out.dim() == 3:
+            run_gemm("depth", a, b, out, bounds=groups // BLOCK, accumulate=accumulate)
+        else:
+            run_gemm("offsets", a, b, out, bounds=groups, zero_rest=True, group_rows=len(out) // b.shape[0])
         return
     assert isinstance(a, Tensor) and isinstance(b, Tensor)
+    if groups is not None:
+        grouped_product(a, b, groups, out, accumulate)
+        return
     if not (out.is_cuda or out.is_meta) and a.itemsize == 2:
         a, b = a.float(), b.float()  # the same sums, and ten times as fast on most CPUs
     if out.dtype == a.dtype:

@@ -34,6 +34,11 @@ class Role(enum.Enum):
     HEAD = enum.auto()
     OTHER = enum.auto()  # a norm's weight, or a bias
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether FP8, low ranks and 8-bit storage are for it."""
+        return self in (Role.MATRIX, Role.EXPERTS)
+
 
 class Stripe(NamedTuple):
     """Says that a basis ends in vectors of the identity, so that FP8 backward may copy and not multiply.
@@ -81,7 +86,8 @@ class Shard(abc.ABC):
     """One rank's part of a weight of shape `whole`: `length` of its rows or columns, from `start` on.
 
     A low-rank weight is cut along the dimension that is not projected. Then R and the moments are cut in
-    the same way, every rank has the whole basis, and projecting and updating need no other rank.
+    the same way, every rank has the whole basis, and projecting and updating need no other rank. A stack of
+    experts is cut between them, and their bases with it.
     """
 
     whole: torch.Size
@@ -163,8 +169,8 @@ class Weight:
         return self.param.nbytes if self.coded is None else self.coded.codes.nbytes + self.coded.scales.nbytes
 
     def use_8_bits(self) -> None:
-        """Choose that storage for a matrix on the meta device. Only `operand` can then read it."""
-        assert self.param.is_meta and self.param.dim() == 2
+        """Choose that storage for a matrix or stack on the meta device. Only `operand` can then read it."""
+        assert self.param.is_meta and self.param.dim() >= 2
         self.coded = CodedMatrix.zeros(self.shape, "meta")
 
     def allocate(self, device: torch.device | str) -> None:
@@ -199,6 +205,9 @@ class Weight:
     def _whole(self) -> Stored:
         return self.stored if self.shard is None else self.shard.gather()
 
+    def _whole_basis(self, basis: Tensor) -> Tensor:
+        return basis if self.shard is None or basis.dim() == 2 else self.shard.join(basis)
+
     def _own_part(self, whole: Tensor) -> Tensor:
         shard = self.shard
         return whole if shard is None else whole.narrow(shard.dim, shard.start, shard.length)
@@ -223,7 +232,7 @@ class Weight:
         key = (*map(id, sources), width, dtype)
         copy = None if self._kept is None else self._kept.get((key, form))
         if copy is None:
-            matrices = [source._whole() if isinstance(source, Weight) else source for source in sources]
+            matrices = [x._whole() if isinstance(x, Weight) else self._whole_basis(x) for x in sources]
             copy = _stack(matrices, width, form if self._kept is None else form | later, dtype)
             if self._kept is not None:
                 self._kept |= {(key, each): copy for each in form | later}
@@ -249,27 +258,33 @@ class Weight:
         return param.grad if param.is_leaf and not is_watched else None
 
     def add_gradient(
-        self, outputs: Operand, inputs: Operand, projection: Subspace | None, in_place: bool
+        self,
+        outputs: Operand,
+        inputs: Operand,
+        projection: Subspace | None,
+        in_place: bool,
+        groups: Tensor | None = None,
     ) -> Tensor | None:
         """Take the gradient `outputs @ inputs.T`, whose factors are projected as `projection` says.
 
         Returns it if it is autograd's to deliver. With `in_place`, a full one goes to any `open_gradient`.
+        For the `groups` of a stack of experts, see `product`.
         """
         param = self.param
         total = None if projection is None else projection.grad
         if total is not None and self.before_gradient is not None:
             self.before_gradient()
         if projection is not None and projection.receive is not None:
-            projection.receive(product(outputs, inputs, param.dtype))
+            projection.receive(product(outputs, inputs, param.dtype, groups=groups))
             return None
         if self.shard is not None:
-            self._scatter(product(outputs, inputs, param.dtype), total)
+            self._scatter(product(outputs, inputs, param.dtype, groups=groups), total)
             return None
         if total is None and in_place:
             total = self.open_gradient
         if total is None:
-            return product(outputs, inputs, param.dtype)
-        add_product(total, outputs, inputs)
+            return product(outputs, inputs, param.dtype, groups=groups)
+        add_product(total, outputs, inputs, groups)
         return None
 
     def _scatter(self, gradient: Tensor, total: Tensor | None = None) -> None:
@@ -325,13 +340,13 @@ def watching_underflow(weights: Sequence[Weight]) -> Iterator[Underflow]:
 def stack_starts(matrices: Sequence[Weight | Stored]) -> list[int]:
     """The row where each matrix begins in their stack, then its height. No block spans two matrices."""
     if len(matrices) == 1:
-        return [0, matrices[0].shape[0]]
+        return [0, matrices[0].shape[-2]]
     return [0, *accumulate(round_up(matrix.shape[0], BLOCK) for matrix in matrices)]
 
 
 def _stack(matrices: Sequence[Stored], width: int, wanted: Form, dtype: torch.dtype | None) -> Forms:
-    starts = stack_starts(matrices)
-    shape, first = (starts[-1], width), matrices[0]
+    starts, first = stack_starts(matrices), matrices[0]
+    shape = torch.Size((*first.shape[:-2], starts[-1], width))
     like = first if isinstance(first, Tensor) else first.codes
     if dtype is None:
         copy = Forms.empty(shape, wanted, like, SQUARE_BLOCK)
@@ -344,10 +359,10 @@ def _stack(matrices: Sequence[Stored], width: int, wanted: Form, dtype: torch.dt
         return copy
     if isinstance(first, Tensor) and first.shape == shape:
         return Forms(first.detach().to(dtype))
-    is_padded = sum(matrix.shape.numel() for matrix in matrices) < shape[0] * width
+    is_padded = sum(matrix.shape.numel() for matrix in matrices) < shape.numel()
     plain = (torch.zeros if is_padded else torch.empty)(shape, dtype=dtype, device=like.device)
     for matrix, start in zip(matrices, starts, strict=False):
-        values = plain[start : start + matrix.shape[0], : matrix.shape[1]]
+        values = plain[..., start : start + matrix.shape[-2], : matrix.shape[-1]]
         if isinstance(matrix, Tensor):
             values.copy_(matrix)
         else:

@@ -19,6 +19,8 @@ _RIDGE = 1e-7
 _GRAM_SHIFT_PER_VECTOR = 1e-14
 # From this many multiply-adds a product, fp32 GEMMs would be most of a refresh's time on a GPU.
 _BF16_FROM = 2**31
+# Past this many matrices, torch's batched triangular solve leaves cuBLAS's fast routine.
+FAST_SOLVES = 8
 
 
 class Bases(NamedTuple):
@@ -54,10 +56,13 @@ class Bases(NamedTuple):
 
 @dataclass(frozen=True)
 class BasisRequest:
-    """Weights of one shape [out, in] that need new bases, each with its full gradient and a seed."""
+    """Weights of one shape [out, in] that need new bases, each with its full gradient and a seed.
+
+    Or else one stack of experts: then `grads` is its gradient, and its one seed serves them all.
+    """
 
     weights: list[Weight]
-    grads: list[Tensor]
+    grads: list[Tensor] | Tensor
     seeds: list[int]
     rank: int
     side: Side
@@ -105,7 +110,9 @@ def in_solver_layout(bases: Bases) -> Bases:
 def _iterated_bases(request: BasisRequest) -> Bases:
     first, rank = request.grads[0], request.rank
     in_bf16 = first.is_cuda and (first.dtype == torch.bfloat16 or first.numel() * rank >= _BF16_FROM)
-    stack = first[None] if len(request.grads) == 1 else torch.stack(request.grads)
+    stack = request.grads
+    if not isinstance(stack, Tensor):
+        stack = first[None] if len(stack) == 1 else torch.stack(stack)
     stack = stack.to(torch.bfloat16 if in_bf16 else torch.float32)
     return Bases(
         None if request.side == "right" else leading_rows(stack.mT, rank, request.seeds).mT,
@@ -154,4 +161,7 @@ def _orthonormalize(rows: Tensor) -> Tensor:
     gram = rows @ rows.mT
     gram.diagonal(dim1=1, dim2=2).mul_(1 + _GRAM_SHIFT_PER_VECTOR * rows.shape[1]).add_(1e-300)
     factor = torch.linalg.cholesky_ex(gram).L
-    return torch.linalg.solve_triangular(factor, rows, upper=False)
+    if len(rows) <= FAST_SOLVES:
+        return torch.linalg.solve_triangular(factor, rows, upper=False)
+    identity = torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)  # a smaller solve, and a GEMM
+    return torch.linalg.solve_triangular(factor, identity, upper=False) @ rows

@@ -7,11 +7,12 @@ one before. The weights are then always one rounding away from where they were a
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.fp8.coded import CodedMatrix, decode
+from galore_fp8.kernels.fp8.coded import CodedMatrices, CodedMatrix, decode
 from galore_fp8.kernels.product.kernel import ScaledMatrices
 from galore_fp8.kernels.rounding import Seeds
 from galore_fp8.kernels.update.coded import coded_update
@@ -25,7 +26,7 @@ SCRATCH_ELEMENTS = 2**24
 
 
 def update_codes(
-    weights: Sequence[CodedMatrix],
+    weights: CodedMatrices,
     directions: Tensor,
     projectors: Bases,
     residual: ScaledMatrices | None,
@@ -35,7 +36,7 @@ def update_codes(
 ) -> None:
     """W ← (W − step_size · (P N Q + residual))(1 − decay), rounded afresh."""
     seeds = step.seeds
-    for part in _parts(weights):
+    for part in scratch_parts(weights):
         changes = _full_size(directions[part], projectors.select(part))
         if residual is not None:
             for change, matrix, down, across in zip(changes, *(term[part] for term in residual), strict=True):
@@ -45,16 +46,24 @@ def update_codes(
         del changes  # before the next are made
 
 
+class DriftRun(NamedTuple):
+    """Some of a span's matrices, with their bases and a number that changes when those do."""
+
+    part: slice
+    bases: Bases
+    period: int
+
+
 class Drift:
     """For each of n matrices, the sum [a, b] of its updates since its last refresh, in 8 bits."""
 
     def __init__(self, shape: Sequence[int], device: torch.device) -> None:
         self.sums = CodedMatrix.zeros(shape, device)
 
-    def tensors(self, index: int) -> dict[str, Tensor]:
+    def tensors(self, index: int | slice) -> dict[str, Tensor]:
         return {DRIFT_CODES: self.sums.codes[index], DRIFT_SCALES: self.sums.scales[index]}
 
-    def restart(self, index: int, gain: Tensor | None) -> None:
+    def restart(self, index: int | slice, gain: Tensor | None) -> None:
         """The weight stays as it is, and keeps its last rounding for good."""
         for stored in self.tensors(index).values():
             stored.mul_(0 if gain is None else ~gain.isfinite())
@@ -62,34 +71,27 @@ class Drift:
     def advance(
         self,
         span: slice,
-        weights: Sequence[CodedMatrix],
+        weights: CodedMatrices,
         directions: Tensor,
-        bases: Sequence[Bases],
-        periods: Sequence[int],
+        runs: Sequence[DriftRun],
         step_size: float,
         step: Step,
     ) -> None:
-        """W ← (W − step_size · P N Q)(1 − decay) for the matrices `span`.
-
-        Args:
-            periods: For each, a number that changes when its bases do.
-        """
+        """W ← (W − step_size · P N Q)(1 − decay) for the matrices `span`."""
         sums, seeds = self.sums[span], step.seeds
         before = decode(sums, directions.dtype)
-        each = [sums[i] for i in range(len(weights))]
-        coded_update(each, directions, step_size=-step_size, gain=step.gain, seeds=seeds)
+        coded_update(sums, directions, step_size=-step_size, gain=step.gain, seeds=seeds)
         after = decode(sums, directions.dtype)
-        # One at a time: the same product must come out again at the next step, to the bit.
-        for i, weight in enumerate(weights):
-            one = slice(i, i + 1)
-            dither = seeds and Seeds(derive_seed(step.group["seed"], periods[i], 0), seeds.streams[one])
+        # Always in the same runs: the same product must come out again at the next step, to the bit.
+        for part, bases, period in runs:
+            dither = seeds and Seeds(derive_seed(step.group["seed"], period, 0), seeds.streams[part])
             coded_update(
-                [weight], _full_size(after[one], bases[i]), applied=_full_size(before[one], bases[i]),
+                weights[part], _full_size(after[part], bases), applied=_full_size(before[part], bases),
                 step_size=1.0, decay=step.decay, gain=step.gain, seeds=dither,
             )  # fmt: skip
 
 
-def _parts(weights: Sequence[CodedMatrix]) -> Iterator[slice]:
+def scratch_parts(weights: CodedMatrices) -> Iterator[slice]:
     length = max(1, SCRATCH_ELEMENTS // weights[0].shape.numel())
     return (slice(start, start + length) for start in range(0, len(weights), length))
 

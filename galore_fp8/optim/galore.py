@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.fp8.coded import CodedMatrices
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.product.kernel import IdentityBand, ScaledMatrices
 from galore_fp8.kernels.product.operands import tf32_matmuls
+from galore_fp8.kernels.stacks import Matrices
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.ops.weight import Stripe, Subspace, Weight
-from galore_fp8.optim.bases import Bases, BasisFinder, BasisRequest, in_solver_layout
+from galore_fp8.optim.bases import FAST_SOLVES, Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket, Slot, size_of
-from galore_fp8.optim.coded import Drift, update_codes
+from galore_fp8.optim.coded import Drift, DriftRun, update_codes
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.projection import Projection
 from galore_fp8.optim.rules import RULES
@@ -29,8 +31,6 @@ from galore_fp8.optim.rules.rule import Rotation, Rule, StackShape, Step, derive
 # Below this size a refresh mostly waits for the solver, which takes as long for several matrices as for one.
 # From it on, matrices go one by one, to bound the temporaries.
 _REFRESH_ELEMENTS = 2**24
-# Past 8, torch's batched triangular solve leaves cuBLAS's fast routine.
-_REFRESH_BATCH = 8
 
 
 @dataclass(eq=False)
@@ -53,6 +53,11 @@ class Matrix(Slot):
     refreshed: bool = False
     replaced: Bases | None = None
     held_grad: Tensor | None = None
+
+    @property
+    def part(self) -> int | slice:
+        """Its place in the bucket's stacks. A stack of experts has a bucket to itself."""
+        return self.position if self.param.dim() == 2 else slice(None)
 
     @property
     def awaits_bases(self) -> bool:
@@ -95,16 +100,16 @@ class Matrix(Slot):
             self.has_bases = False
         self.refreshed, self.replaced = False, None
 
-    def rotation(self, grad: Tensor, step: Step) -> Rotation:
+    def rotation(self, grad: Tensor, step: Step, experts: slice = slice(None)) -> Rotation:
         """What moves a moment of order 1 or 2 into the new bases, given the low-rank `grad` in them.
 
         Directions that the old bases did not hold have no history. Their second moment starts from
         `grad`'s, since from zero Adam would overshoot there for hundreds of steps.
         """
         assert self.replaced is not None
-        new, old = self.bases.map(Tensor.float), self.replaced.map(Tensor.float)
+        new, old = (bases.select(experts).map(Tensor.float) for bases in (self.bases, self.replaced))
         clipped = grad.float() if step.gain is None else grad.float() * step.gain
-        along = 0 if new.left is None else 1 if new.right is None else (0, 1)
+        along = -2 if new.left is None else -1 if new.right is None else (-2, -1)
         fresh = clipped.square().mean(along, keepdim=True) * (1 - step.group["betas"][1] ** self.steps)
         if step.shard is not None:
             fresh = step.shard.sum(fresh * (step.shard.length / step.shard.whole[step.shard.dim]))
@@ -113,10 +118,10 @@ class Matrix(Slot):
             known = moment.new_ones(())
             if new.left is not None and old.left is not None:
                 overlap = (new.left.mT @ old.left) ** order
-                moment, known = overlap @ moment, known * overlap.sum(1, keepdim=True)
+                moment, known = overlap @ moment, known * overlap.sum(-1, keepdim=True)
             if new.right is not None and old.right is not None:
                 overlap = (old.right @ new.right.mT) ** order
-                moment, known = moment @ overlap, known * overlap.sum(0, keepdim=True)
+                moment, known = moment @ overlap, known * overlap.sum(-2, keepdim=True)
             return moment if order == 1 else moment.add_((1 - known).clamp(min=0) * fresh)
 
         return rotate
@@ -148,12 +153,10 @@ class MatrixBucket(Bucket[Matrix]):
         # 16 bytes apart, since Triton compiles a kernel again for pointers of another alignment.
         self._stripe_starts = torch.zeros(len(self.slots), 4, dtype=torch.int32, device=self.device)[:, 0]
         for matrix in self.slots:
-            left, right = matrix.subspace.left, matrix.subspace.right = self.projectors.select(
-                matrix.position
-            )
+            left, right = matrix.subspace.left, matrix.subspace.right = self.projectors.select(matrix.part)
             rank = projection.rank
             matrix.bases = Bases(
-                None if left is None else left[:, :rank], None if right is None else right[:rank]
+                None if left is None else left[..., :rank], None if right is None else right[..., :rank, :]
             )
             if projection.stripe_in_blocks:
                 (basis,) = (basis for basis in matrix.bases if basis is not None)
@@ -163,15 +166,20 @@ class MatrixBucket(Bucket[Matrix]):
         self._select_stripe(slice(None), 0)
 
     @property
+    def count(self) -> int:
+        """How many matrices its stacks hold."""
+        return len(self.slots)
+
+    @property
     def refresh_batch(self) -> int:
         """How many matrices get their bases together."""
-        return _REFRESH_BATCH if self.slots[0].weight.shape.numel() < _REFRESH_ELEMENTS else 1
+        return FAST_SOLVES if self.slots[0].weight.shape.numel() < _REFRESH_ELEMENTS else 1
 
     @property
     def chunk_length(self) -> int:
         """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
         # By the whole weight's sizes: the ranks must agree, however unevenly they are cut.
-        elements = max(self.slots[0].weight.shape) * self.projection.width
+        elements = max(self.slots[0].weight.shape[-2:]) * self.projection.width
         # Whoever stores weights in 8 bits has more need of the memory than of the last of the speed.
         room = RULES[self.group["rule"]].chunk_elements // (1 if self.slots[0].weight.coded is None else 3)
         length = max(1, room // elements)
@@ -181,7 +189,7 @@ class MatrixBucket(Bucket[Matrix]):
         if self.grads is None:
             self.grads = self._zeros(*self.projection.grad_shape)
         for matrix in self.slots:
-            matrix.subspace.grad = self.grads[matrix.position]
+            matrix.subspace.grad = self.grads[matrix.part]
             matrix.weight.subspace = matrix.subspace
 
     def refresh(self, matrices: list[Matrix], finder: BasisFinder) -> None:
@@ -204,7 +212,7 @@ class MatrixBucket(Bucket[Matrix]):
         self.refresh(matrices, finder)
         for matrix in matrices:
             if (grad := matrix.full_grad) is not None:
-                self.grads[matrix.position] += self.projectors.select(matrix.position).project(grad)
+                self.grads[matrix.part] += self.projectors.select(matrix.part).project(grad)
                 matrix.param.grad = matrix.held_grad = None
 
     def discard(self) -> None:
@@ -233,7 +241,7 @@ class MatrixBucket(Bucket[Matrix]):
 
     def _project(self, matrices: list[Matrix]) -> Tensor:
         grads = torch.empty(len(matrices), *self.projection.grad_shape, dtype=self.dtype, device=self.device)
-        with tf32_matmuls(True) if self.group["allow_tf32"] else contextlib.nullcontext():
+        with self._matmul_precision():
             for matrix, out in zip(matrices, grads, strict=True):
                 assert matrix.param.grad is not None
                 bases = self.projectors.select(matrix.position)
@@ -242,16 +250,19 @@ class MatrixBucket(Bucket[Matrix]):
                 bases.project(matrix.param.grad, out)
         return grads
 
+    def _matmul_precision(self) -> contextlib.AbstractContextManager[None]:
+        return tf32_matmuls(True) if self.group["allow_tf32"] else contextlib.nullcontext()
+
     def _update(self, span: slice, grads: Tensor, step: Step) -> None:
         """From the stacked Rs to new weights. The rule's direction overwrites `grads`."""
         group, projection, rule = self.group, self.projection, self._rule()
-        matrices, projectors, factor = self.slots[span], self.projectors.select(span), rule.rate_factor(step)
+        projectors, factor = self.projectors.select(span), rule.rate_factor(step)
         # The residual is normalised already, so the rule's factor must not reach it.
         residual_size = group["residual_scale"] / factor
         residual = band = None
         if projection.whole_residual:
             residual = residual_terms(
-                [grad for matrix in matrices if (grad := matrix.full_grad) is not None],
+                self._full_grads(span),
                 *projectors.factors(grads),
                 side="left" if projection.on_left else "right",
                 boost=residual_size,
@@ -265,13 +276,12 @@ class MatrixBucket(Bucket[Matrix]):
             band = IdentityBand(0 if projection.on_left else 1, start, projection.stripe_width)
 
         rows, columns = projection.moment_shape
-        for matrix, grad in zip(matrices, grads, strict=True):
-            if group["carry_moments"] and matrix.replaced is not None:
-                rule.carry(matrix.position, matrix.rotation(grad[:rows, :columns], step), step.gain)
+        if group["carry_moments"]:
+            self._carry(span, grads[:, :rows, :columns], step)
         rule.direction(grads[:, :rows, :columns], span, step)
 
-        params, step_size = [matrix.param for matrix in matrices], step.rate * factor
-        if matrices[0].weight.coded is not None:
+        params, step_size = self._params(span), step.rate * factor
+        if self.slots[0].weight.coded is not None:
             self._update_codes(span, grads, residual, step_size, step)
             return
         if projection.side == "none":
@@ -294,21 +304,41 @@ class MatrixBucket(Bucket[Matrix]):
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step
     ) -> None:
-        matrices, projection, decay = self.slots[span], self.projection, step.decay
-        weights = [coded for matrix in matrices if (coded := matrix.weight.coded) is not None]
+        weights, projection, decay = self._codes(span), self.projection, step.decay
         if self.keeps_drift:
-            drift, (rows, columns) = self._drift(), projection.moment_shape
-            for matrix in matrices:
-                if matrix.refreshed:
-                    drift.restart(matrix.position, step.gain)
-            periods = [(m.steps - m.offset) // self.group["update_proj_gap"] for m in matrices]
+            rows, columns = projection.moment_shape
             low_rank = directions[:, :rows, :columns]
-            drift.advance(span, weights, low_rank, [m.bases for m in matrices], periods, step_size, step)
+            self._drift().advance(span, weights, low_rank, self._drift_runs(span, step), step_size, step)
             if residual is None and not projection.stripe_width:
                 return
             low_rank.zero_()  # What is left lies outside the subspace.
             decay = 0.0
         update_codes(weights, directions, self.projectors.select(span), residual, step_size, decay, step)
+
+    def _params(self, span: slice) -> Matrices:
+        return [matrix.param for matrix in self.slots[span]]
+
+    def _codes(self, span: slice) -> CodedMatrices:
+        return [coded for matrix in self.slots[span] if (coded := matrix.weight.coded) is not None]
+
+    def _full_grads(self, span: slice) -> Matrices:
+        return [grad for matrix in self.slots[span] if (grad := matrix.full_grad) is not None]
+
+    def _carry(self, span: slice, grads: Tensor, step: Step) -> None:
+        for matrix, grad in zip(self.slots[span], grads, strict=True):
+            if matrix.replaced is not None:
+                self._rule().carry(matrix.position, matrix.rotation(grad, step), step.gain)
+
+    def _drift_runs(self, span: slice, step: Step) -> list[DriftRun]:
+        """It also restarts the drifts of those that have new bases."""
+        matrices = self.slots[span]
+        for matrix in matrices:
+            if matrix.refreshed:
+                self._drift().restart(matrix.position, step.gain)
+        return [DriftRun(slice(i, i + 1), m.bases, self._period(m)) for i, m in enumerate(matrices)]
+
+    def _period(self, matrix: Matrix) -> int:
+        return (matrix.steps - matrix.offset) // self.group["update_proj_gap"]
 
     def tensors(self, slot: Matrix) -> dict[str, Tensor]:
         # Until its step is taken, a refresh is no part of the state.
@@ -322,10 +352,11 @@ class MatrixBucket(Bucket[Matrix]):
                 stored.zero_()
         slot.steps, slot.has_bases = steps, started and self.projection.side != "none"
         slot.plan(self.group["update_proj_gap"])
-        self._select_stripe(slice(slot.position, slot.position + 1), steps)
+        part = slot.part
+        self._select_stripe(part if isinstance(part, slice) else slice(part, part + 1), steps)
 
     def footprint(self) -> Counter[str]:
-        projection, count = self.projection, len(self.slots)
+        projection, count = self.projection, self.count
         meta = torch.device("meta")
         history = self._new_rule(1, meta).tensors(0)
         if self.keeps_drift:
@@ -341,22 +372,22 @@ class MatrixBucket(Bucket[Matrix]):
 
     def _history(self, slot: Matrix) -> dict[str, Tensor]:
         """What its steps so far have left behind."""
-        drift = self._drift().tensors(slot.position) if self.keeps_drift else {}
-        return self._rule().tensors(slot.position) | drift
+        drift = self._drift().tensors(slot.part) if self.keeps_drift else {}
+        return self._rule().tensors(slot.part) | drift
 
     def _drift(self) -> Drift:
         if self.drift is None:
-            self.drift = Drift((len(self.slots), *self.projection.moment_shape), self.device)
+            self.drift = Drift((self.count, *self.projection.moment_shape), self.device)
         return self.drift
 
     def _rule(self) -> Rule:
         if self.rule is None:
-            self.rule = self._new_rule(len(self.slots), self.device)
+            self.rule = self._new_rule(self.count, self.device)
         return self.rule
 
     def _new_rule(self, count: int, device: torch.device) -> Rule:
         shape, side = StackShape((count, *self.projection.moment_shape)), self.projection.side
-        rows, columns = self.slots[0].weight.shape
+        rows, columns = self.slots[0].weight.shape[-2:]
         shape.is_wide = side == "left" or (side == "none" and rows < columns)
         return RULES[self.group["rule"]](shape, self.storage, device)
 
@@ -367,4 +398,4 @@ class MatrixBucket(Bucket[Matrix]):
             self._stripe_starts[span].fill_(start)
 
     def _zeros(self, rows: int, columns: int) -> Tensor:
-        return torch.zeros(len(self.slots), rows, columns, dtype=self.dtype, device=self.device)
+        return torch.zeros(self.count, rows, columns, dtype=self.dtype, device=self.device)

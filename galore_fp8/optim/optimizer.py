@@ -12,6 +12,7 @@ from galore_fp8.ops.weight import Weight
 from galore_fp8.optim import state
 from galore_fp8.optim.bases import BasisFinder, find_bases
 from galore_fp8.optim.bucket import Bucket, PlainBucket
+from galore_fp8.optim.experts import ExpertBucket
 from galore_fp8.optim.galore import Matrix, MatrixBucket
 from galore_fp8.optim.into_momentum import MomentumBucket
 from galore_fp8.optim.lean import LeanBucket
@@ -349,7 +350,7 @@ class GaLoreAdamW(Optimizer):
         for index, param in enumerate(group["params"], start=len(self.homes)):
             weight = Weight.of(param)
             weight.subspace = None  # An earlier optimizer's would go on taking the gradient.
-            form = None if plain else (weight.shape, weight.coded is None)
+            form = None if plain else index if param.dim() == 3 else (weight.shape, weight.coded is None)
             alike[_kind_of_bucket(group, param), param.device, param.dtype, form][index] = weight
         for (kind, *_), weights in alike.items():
             bucket: Any = kind(group, weights)
@@ -367,6 +368,8 @@ class GaLoreAdamW(Optimizer):
 
 def _kind_of_bucket(group: Group, param: Tensor) -> type[Bucket[Any]]:
     if group.get("rank") is not None:
+        if param.dim() == 3:
+            return ExpertBucket
         return MomentumBucket if group["into_momentum"] else MatrixBucket
     return LeanBucket if group["lean"] and param.dim() == 2 and param.numel() else PlainBucket
 
@@ -380,11 +383,13 @@ def _check_group(group: Group) -> None:
     for index, param in enumerate(group["params"]):
         if group.get("rank") is None and Weight.of(param).coded is not None:
             raise ValueError('8-bit weights need a group with a rank; with "full", the adam rule is AdamW')
-        if group.get("rank") is not None and (param.dim() != 2 or param.numel() == 0):
+        if group.get("rank") is not None and param.dim() == 3 and group["into_momentum"]:
+            raise ValueError("into_momentum does not take stacks of experts; store their gradients")
+        if group.get("rank") is not None and (param.dim() not in (2, 3) or param.numel() == 0):
             name = group["param_names"][index] if "param_names" in group else index
             raise ValueError(
                 f"parameter {name} has shape {tuple(param.shape)}, but a group with a rank takes only 2-D "
-                "weights; move it to a group without one"
+                "weights and stacks of them; move it to a group without one"
             )
 
 

@@ -58,6 +58,7 @@ class Options:
     rank: Annotated[
         int | str | None, Must("a positive integer, or full", lambda x: x in (None, "full") or _is_count(x))
     ] = None
+    expert_rank: Annotated[int | None, Must(_COUNT.be, lambda x: x is None or _is_count(x))] = None
     update_proj_gap: Annotated[int, _COUNT] = 200
     proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std"
     refresh: Literal["subspace", "svd"] = "subspace"

@@ -34,7 +34,7 @@ def side_of(shape: Sequence[int], proj_type: str) -> Side:
 
 @dataclass(frozen=True)
 class Projection:
-    """Of a weight [rows, columns]. Of a shard, these are the shard's own sizes.
+    """Of a weight [rows, columns], or of each in a stack. Of a shard, these are the shard's own sizes.
 
     Attributes:
         side: With "none", the rule runs on the full gradient.
@@ -51,11 +51,13 @@ class Projection:
 
     @classmethod
     def of(cls, weight: Weight, group: Group) -> "Projection":
-        (rows, columns), shortest = weight.param.shape, min(weight.shape)
+        (rows, columns), shape, is_stack = weight.param.shape[-2:], weight.shape[-2:], len(weight.shape) == 3
+        shortest = min(shape)
         if group["rank"] == "full":
             return cls(rows, columns, "none", shortest)
-        side, rank = side_of(weight.shape, group["proj_type"]), min(group["rank"], shortest)
-        assert weight.shard is None or side == ("right", "left")[weight.shard.dim]
+        rank = min((is_stack and group["expert_rank"]) or group["rank"], shortest)
+        side = side_of(shape, group["proj_type"])
+        assert weight.shard is None or is_stack or side == ("right", "left")[weight.shard.dim]
         # At full rank the residual is rounding noise, which normalising would blow up.
         if not group["residual"] or rank == shortest:
             return cls(rows, columns, side, rank)

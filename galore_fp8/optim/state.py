@@ -10,7 +10,7 @@ from galore_fp8.optim.bucket import Bucket, Slot
 
 VERSION = 2  # In version 1, the orthogonal rule kept its momentum in BF16 when asked for 8 bits.
 # The options that decide what a state's tensors mean.
-LAYOUT_KEYS = ("rank", "proj_type", "moments", "rule", "residual", "residual_share")
+LAYOUT_KEYS = ("rank", "expert_rank", "proj_type", "moments", "rule", "residual", "residual_share")
 
 
 class Home(NamedTuple):

@@ -19,7 +19,7 @@ from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.models import Architecture
 from galore_fp8.models.families import has_qk_norm
-from galore_fp8.smoke import gemms, layers, optimizer
+from galore_fp8.smoke import experts, gemms, layers, optimizer
 from galore_fp8.smoke.probe import GPU_TOKENS, Inputs, Probe
 
 _MOST_HELPERS = 6
@@ -50,6 +50,8 @@ class Verdict(NamedTuple):
 _BOTH = Form.ROWS | Form.COLUMNS
 _row_quantizer = partial(gemms.quantizer, block=ROW_BLOCK)
 _weight_quantizer = partial(gemms.quantizer, wanted=_BOTH, block=SQUARE_BLOCK)
+_fp8_expert_gemms = partial(experts.products, fp8=True)
+_plain_expert_gemms = partial(experts.products, fp8=False)
 _FP8_CHECKS = [
     Check("quantize 1×128", "quantize", partial(_row_quantizer, wanted=Form.ROWS)),
     Check("quantize 1×128 both ways", "quantize", partial(_row_quantizer, wanted=_BOTH), True),
@@ -66,6 +68,7 @@ _FP8_CHECKS = [
     Check("grouped gemm, contiguous", "gemm", partial(gemms.grouped, contiguous=True)),
     Check("grouped gemm, masked", "gemm", gemms.masked),
     Check("grouped weight gradient", "gemm", gemms.grouped_gradient),
+    Check("experts' gemms", "gemm", _fp8_expert_gemms),
 ]
 _OTHER_CHECKS = [
     Check("rms norm", "elementwise", layers.norm, True),
@@ -73,6 +76,9 @@ _OTHER_CHECKS = [
     Check("rope", "elementwise", layers.rope, True, preflight_tokens=512),
     Check("qk norm", "elementwise", layers.qk_norm, preflight_tokens=512),
     Check("cross-entropy", "elementwise", layers.cross_entropy, True),
+    Check("gather for experts", "elementwise", experts.gather, preflight_tokens=512),
+    Check("sum over experts", "elementwise", experts.combine, preflight_tokens=512),
+    Check("experts' gemms, unquantized", "elementwise", _plain_expert_gemms),
     Check("adam", "optimizer", optimizer.adam, True),
     Check("adamw, 8-bit moments", "optimizer", optimizer.adamw_in_8_bits),
     Check("8-bit moments, recoded", "optimizer", optimizer.recode),
@@ -88,6 +94,7 @@ _OTHER_CHECKS = [
     Check("galore step, hybrid", "optimizer", partial(optimizer.galore_step, kernel="hybrid")),
     Check("galore step, fused", "optimizer", partial(optimizer.galore_step, kernel="fused")),
     # matmul is the optimizer's product kernel, and takes its path.
+    Check("router", "optimizer", experts.router),
     Check("matmul bf16", "optimizer", partial(gemms.mixed_matmul, dtype=torch.bfloat16)),
     Check("matmul int8 × bf16", "optimizer", partial(gemms.mixed_matmul, dtype=torch.int8)),
 ]
@@ -124,6 +131,9 @@ def preflight(model_config: Architecture, precision: str, device: torch.device, 
         gemms.decoder: coded,
         optimizer.update_in_8_bits: coded,
     }
+    if model_config.num_experts:
+        products = _fp8_expert_gemms if fp8 else _plain_expert_gemms
+        needed |= dict.fromkeys((experts.router, experts.gather, experts.combine, products), True)
     for check in checks(fp8):
         if not (check.essential or needed.get(check.probe)):
             continue

@@ -25,7 +25,7 @@ class Inputs:
 
     def __init__(self, model: Architecture, fp8: bool, device: torch.device, most_tokens: int) -> None:
         self.model, self.fp8, self.device = model, fp8, device
-        self.width, self.inner = model.hidden_size, model.intermediate_size
+        self.width, self.inner = model.hidden_size, model.moe_intermediate_size or model.intermediate_size
         self.tokens = min(most_tokens, GPU_TOKENS if device.type == "cuda" else CPU_TOKENS)
         self.rank = max(1, min(self.width, self.inner) // 4)
         self.forms = Form.ROWS | Form.COLUMNS if fp8 else Form.PLAIN

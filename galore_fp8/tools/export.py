@@ -54,7 +54,13 @@ def export_run(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
             raise ValueError(f"{checkpoint.path} has diverged: its {name} is not finite")
         if weight.dim() == 1:  # The biases of an MLP that was widened.
             weight = F.pad(weight, (0, shapes[name][0] - len(weight)))
-        return _fp8_tensors(name, weight) if name in quantized else {name: weight.to(dtype)}
+        parts = {name: weight}
+        if pieces := hf.expert_pieces(name, weight.shape):
+            # Copies, since safetensors refuses tensors that share memory.
+            parts = dict(zip(pieces, map(Tensor.clone, weight.flatten(0, 1).chunk(len(pieces))), strict=True))
+        if name in quantized:
+            return {key: x for part in parts.items() for key, x in _fp8_tensors(*part).items()}
+        return {key: part.to(dtype) for key, part in parts.items()}
 
     sizes = {name: shapes[name].numel() * (1 if name in quantized else dtype.itemsize) for name in shapes}
     out_dir.parent.mkdir(parents=True, exist_ok=True)
@@ -85,19 +91,21 @@ def _add_tokenizer(source: Path, folder: Path) -> dict[str, int | None]:
 
 def _in_whole_blocks(config: Architecture) -> Architecture:
     """The same function with a wider MLP: the added units have zero weights."""
-    if config.hidden_size % BLOCK:
-        raise ValueError(
-            f"transformers' FP8 format needs a width that is a multiple of {BLOCK}, "
-            f"and this model's is {config.hidden_size}; export it without --fp8"
-        )
+    for name, size in (("a width", config.hidden_size), ("an expert width", config.moe_intermediate_size)):
+        if size is not None and size % BLOCK:
+            raise ValueError(
+                f"transformers' FP8 format needs {name} that is a multiple of {BLOCK}, "
+                f"and this model's is {size}; export it without --fp8"
+            )
     return dataclasses.replace(config, intermediate_size=round_up(config.intermediate_size, BLOCK))
 
 
 def _plan_fp8(weights: list[Weight]) -> tuple[set[str], dict[str, Any]]:
     """The weights to quantize, and the `quantization_config` that says so."""
-    matrices = [weight for weight in weights if weight.role is Role.MATRIX]
-    quantized = {weight.name for weight in matrices if not any(size % BLOCK for size in weight.shape)}
-    others = [weight.name.removesuffix(".weight") for weight in matrices if weight.name not in quantized]
+    matrices = [weight for weight in weights if weight.role.is_matrix]
+    quantized = {weight.name for weight in matrices if not any(size % BLOCK for size in weight.shape[-2:])}
+    layers = matrices + [weight for weight in weights if weight.role is Role.ROUTER]
+    others = [weight.name.removesuffix(".weight") for weight in layers if weight.name not in quantized]
     return quantized, {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",

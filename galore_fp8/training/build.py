@@ -14,6 +14,7 @@ from galore_fp8.data.batch import Batch
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.kernels.language import round_up
 from galore_fp8.models import Architecture, Decoder
+from galore_fp8.models.mixture import Choices
 from galore_fp8.ops.attention import attention_path
 from galore_fp8.ops.weight import Role
 from galore_fp8.optim.optimizer import GaLoreAdamW
@@ -33,7 +34,7 @@ _VOCAB_MULTIPLE = 8
 # The fields of an `Architecture` on which no weight's shape depends.
 _SHAPELESS = (
     "rope_theta", "rope_scaling", "max_position_embeddings", "sliding_window", "layer_types", "rms_norm_eps",
-    "initializer_range",
+    "initializer_range", "num_experts_per_tok", "norm_topk_prob", "router_aux_loss_coef",
 )  # fmt: skip
 
 
@@ -69,10 +70,16 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision != "fp32", cache_enabled=False)
 
 
-def summed_loss(model: Decoder, batch: Batch, precision: str, divisor: Tensor | None = None) -> Tensor:
-    """Over the batch's counted tokens. For `divisor`, see `Decoder.forward`."""
+def summed_loss(
+    model: Decoder,
+    batch: Batch,
+    precision: str,
+    divisor: Tensor | None = None,
+    choices: Choices | None = None,
+) -> Tensor:
+    """Over the batch's counted tokens. For `divisor` and `choices`, see `Decoder.forward`."""
     with autocast(batch.inputs.device, precision):
-        return model(*batch, divisor=divisor)
+        return model(*batch, divisor=divisor, choices=choices)
 
 
 def start_world(config: Config) -> World:
@@ -120,8 +127,10 @@ def outline_model(config: Config, sizes: Architecture, precision: str) -> Decode
             checkpoint_span=config.model.checkpoint_span,
         ).to(_DTYPES[config.model.dtype])
     for weight in model.weights():
-        if config.model.dtype == "8bit" and weight.role is Role.MATRIX:
+        if config.model.dtype == "8bit" and weight.role.is_matrix:
             weight.use_8_bits()
+        elif weight.role is Role.ROUTER:
+            weight.param.data = weight.param.data.float()
     return model
 
 
@@ -135,6 +144,12 @@ def _strategy(config: Config, world: World, model: Decoder, precision: str) -> P
 
 def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
     options = config.optim.options(model.config.hidden_size)
+    if model.config.moe_intermediate_size is not None:
+        if config.optim.method == "galore" and config.optim.gradient == "momentum":
+            raise ValueError("optim.gradient=momentum does not take a model with experts; use projected")
+        options["expert_rank"] = config.optim.expert_rank_for(
+            model.config.hidden_size, model.config.moe_intermediate_size
+        )
     options["allow_tf32"] &= config.precision != "fp32"
     own = {name: options.pop(name) for name in ("rank", "scale")}
     if own["rank"] is None and config.model.dtype == "8bit":
@@ -147,11 +162,14 @@ def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
         {"params": [], **own},
         {"params": []},
         {"params": [], "weight_decay": 0.0},
+        # At the embedding's rate, a router's first steps would send every token to the same few experts.
+        {"params": [], "scale": config.optim.router_scale},
     ]
     for weight in model.weights():
         # Decay would pull a norm's weight towards zero, and not towards the one that it starts from.
         is_spared = weight.role is Role.OTHER and options["weight_decay"] > 0
-        groups[0 if weight.role is Role.MATRIX else 1 + is_spared]["params"].append(weight.param)
+        place = 0 if weight.role.is_matrix else 3 if weight.role is Role.ROUTER else 1 + is_spared
+        groups[place]["params"].append(weight.param)
     optimizer = GaLoreAdamW([group for group in groups if group["params"]], seed=config.seed, **options)
     if config.optim.projected:
         optimizer.project_in_backward()
@@ -207,6 +225,8 @@ def describe(run: Run) -> None:
     parameters = sum(weight.shape.numel() for weight in run.model.weights())
     optim, rank = config.optim, config.optim.rank_for(run.model_config.hidden_size)
     method = "AdamW" if rank is None else f"the {optim.rule} rule at rank {rank}"
+    if isinstance(rank, int) and (expert_rank := run.optimizer.param_groups[0]["expert_rank"]):
+        method += f" ({expert_rank} for each expert)" if run.model_config.num_experts else ""
     method += f" with {optim.gradient} gradients" if isinstance(rank, int) else ""
     logger.info("model: %s parameters, %s, %s", f"{parameters:,}", run.precision, method)
     held = run.optimizer.footprint()

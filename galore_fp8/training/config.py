@@ -54,6 +54,11 @@ class ModelConfig:
     mlp_bias: bool = False
     sliding_window: Length | None = None
     layer_types: Names | None = None
+    num_experts: Annotated[int, Field(ge=1, le=2**12)] | None = None
+    num_experts_per_tok: Annotated[int, Field(ge=1, le=2**6)] | None = None
+    moe_intermediate_size: Width | None = None
+    norm_topk_prob: bool = False
+    router_aux_loss_coef: NonNegative = 0.001
     dtype: Literal["fp32", "bf16", "8bit"] = "fp32"
     fused: bool = True
     activation_checkpointing: bool = False
@@ -145,12 +150,28 @@ class OptimConfig(Options):
         """Whether backward adds to the optimizer's own buffers: below full rank, only low-rank gradients."""
         return self.method == "galore" and (self.gradient == "projected" or self.rank == "full")
 
+    @property
+    def router_scale(self) -> float:
+        """The `scale` at which AdamW moves each entry about as far as the matrices' rule does."""
+        return self.scale * (1 if self.method == "adamw" or self.rule == "adam" else self.orthogonal_rms)
+
     def rank_for(self, hidden_size: int) -> int | str | None:
         """`rank` as the optimizer takes it; None for AdamW."""
         if self.method == "adamw":
             return None
-        automatic = max(1, hidden_size // 4, min(self.rank_floor, hidden_size // 2))
-        return automatic if self.rank == "auto" else self.rank
+        return self._automatic_rank(hidden_size) if self.rank == "auto" else self.rank
+
+    def _automatic_rank(self, width: int) -> int:
+        return max(1, width // 4, min(self.rank_floor, width // 2))
+
+    def expert_rank_for(self, hidden_size: int, inner_size: int) -> int | None:
+        """`expert_rank` as the optimizer takes it, for experts of that inner width."""
+        rank = self.rank_for(hidden_size)
+        return (
+            (self.expert_rank or min(rank, self._automatic_rank(inner_size)))
+            if isinstance(rank, int)
+            else None
+        )
 
     def options(self, hidden_size: int) -> dict[str, Any]:
         """Those of the matrices' group, with nothing left `auto`."""

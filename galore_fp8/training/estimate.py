@@ -10,12 +10,14 @@ from itertools import chain, groupby
 
 from galore_fp8.data.tokens import choose_tokenizer
 from galore_fp8.kernels.fp8.quantized import BLOCK
+from galore_fp8.kernels.layers.routing import padded_rows
 from galore_fp8.models import Architecture
 from galore_fp8.models.block import Block
 from galore_fp8.models.families import has_qk_norm
 from galore_fp8.ops.head import GRADIENT_ROWS, chunk_rows
 from galore_fp8.ops.weight import Role, Weight
 from galore_fp8.optim.coded import SCRATCH_ELEMENTS
+from galore_fp8.optim.experts import ExpertBucket
 from galore_fp8.optim.galore import MatrixBucket
 from galore_fp8.optim.projection import Projection
 from galore_fp8.optim.rules import RULES
@@ -44,6 +46,7 @@ class Sizes:
         matrices: The elements of each matrix.
         gemms: How one block's matrices are projected, in the sets that share a GEMM.
         layer_matrices: The elements of all those.
+        experts: Likewise, one expert's two matrices, if the blocks have experts.
     """
 
     def __init__(self, config: Config, model: Architecture) -> None:
@@ -66,12 +69,20 @@ class Sizes:
         footprint = self.optimizer.footprint()
         self.held = {"weights": sum(weight.nbytes for weight in weights)}
         self.held |= {part: footprint[part] for part in ("gradients", "moments", "bases")}
-        self.matrices = [weight.shape.numel() for weight in weights if weight.role is Role.MATRIX]
+        self.matrices = [weight.shape.numel() for weight in weights if weight.role.is_matrix]
         self.fused = config.model.fused and not block.obstacle_to_fusing()
         group = self.optimizer.param_groups[0]
         group = group | {"rank": group["rank"] or "full"}
         self.gemms = [[Projection.of(Weight.of(x.weight), group) for x in gemm] for gemm in block.gemms()]
         self.layer_matrices = sum(each.rows * each.columns for gemm in self.gemms for each in gemm)
+        stacks = [weight for weight in map(Weight.of, block.parameters()) if weight.role is Role.EXPERTS]
+        self.experts = [Projection.of(weight, group) for weight in stacks]
+
+    @property
+    def rows_per_token(self) -> float:
+        """Of the experts' GEMMs, with their padding."""
+        model, tokens = self.model, self.config.train.micro_batch_size * self.config.train.seq_len
+        return padded_rows(tokens * (model.num_experts_per_tok or 0), model.num_experts or 0) / tokens
 
     @property
     def reuses_weights(self) -> bool:
@@ -117,7 +128,7 @@ def _usage(sizes: Sizes) -> Usage:
     optim, cohort, phases = config.optim, 0, []
     if optim.projected and optim.rank != "full":
         cohort = _full_gradients(sizes, min(optim.cohorts, optim.update_proj_gap))
-        first = _full_gradients(sizes, first_bases_passes(config, model.hidden_size))
+        first = _full_gradients(sizes, first_bases_passes(config, model))
         before_first_step = {part: held[part] for part in ("weights", "gradients", "bases")}
         phases += _refreshing(sizes, before_first_step, first, passing, optimizer)
     if prefers_graph(config, model.hidden_size):
@@ -158,7 +169,7 @@ def _forward_backward(sizes: Sizes) -> Usage:
         span = min(config.model.checkpoint_span, model.num_hidden_layers)
         inputs = math.ceil(model.num_hidden_layers / span) + span - 1
         saved, backward = inputs * sizes.weight * model.hidden_size, backward + layer
-    copies = [_copies(sizes, gemm) for gemm in sizes.gemms]
+    copies = _layer_copies(sizes)
     reuses = sizes.reuses_weights
     gathers_fp8 = sizes.sharded and sizes.operand == 1
     workspace = max(_head_workspace(sizes, tokens), tokens * backward + (0 if reuses else max(copies) / 2))
@@ -177,10 +188,11 @@ def _evaluation(sizes: Sizes) -> int:
     if not tokens:
         return 0
     # Only the form that forward reads.
-    copies = [_copies(sizes, gemm) / (2 if sizes.operand == 1 else 1) for gemm in sizes.gemms]
+    copies = [size / (2 if sizes.operand == 1 else 1) for size in _layer_copies(sizes)]
     stream = (3 * sizes.weight + 2 * sizes.compute) * model.hidden_size
     stream += sizes.compute * (sizes.queries + 2 * sizes.keys)
-    layer = tokens * (stream + (2 * sizes.compute + _operand(sizes)) * model.intermediate_size)
+    inner = (2 * sizes.compute + _operand(sizes)) * (model.moe_intermediate_size or model.intermediate_size)
+    layer = tokens * (stream + (sizes.rows_per_token * (inner + sizes.compute * model.hidden_size) or inner))
     head = _head_workspace(sizes, tokens, trains=False)
     kept = model.num_hidden_layers * sum(copies) if sizes.reuses_weights else max(copies)
     return round(kept + max(layer, head))
@@ -196,7 +208,10 @@ def _saved_per_token(sizes: Sizes) -> float:
     model, operand, fused = sizes.model, _operand(sizes), sizes.fused
     total: float = 2 * sizes.weight * model.hidden_size + 4 * model.num_attention_heads
     total += sizes.compute * 2 * (sizes.queries + sizes.keys)
-    total += (2 * operand if fused else 3 * sizes.compute) * model.intermediate_size
+    if sizes.experts:
+        total += _saved_by_experts(sizes)
+    else:
+        total += (2 * operand if fused else 3 * sizes.compute) * model.intermediate_size
     if has_qk_norm(model):
         total += sizes.compute * (sizes.queries + sizes.keys)
     if sizes.compute == 4 and (sizes.config.data.mask_documents or any(model.windows)):  # the dense mask
@@ -205,17 +220,29 @@ def _saved_per_token(sizes: Sizes) -> float:
         projecting = [each for each in gemm if sizes.config.optim.projected and each.on_right]
         total += operand * sum(each.width for each in projecting)
         # The fused path forms the last GEMM's input again, and the second one's is attention's result.
-        is_free = (fused and gemm is sizes.gemms[-1]) or (sizes.operand > 1 and gemm[0] is sizes.gemms[1][0])
+        is_last = fused and not sizes.experts and gemm is sizes.gemms[-1]
+        is_free = is_last or (sizes.operand > 1 and gemm[0] is sizes.gemms[1][0])
         if len(projecting) < len(gemm) and not is_free:
             total += operand * gemm[0].columns
     return total
+
+
+def _saved_by_experts(sizes: Sizes) -> float:
+    """Their input, the router's probabilities, and for each row its gates and projected inputs."""
+    gate_up, is_projected = sizes.experts[0], sizes.config.optim.projected
+    row = gate_up.rows + sum(each.width for each in sizes.experts if is_projected and each.on_right)
+    routing = 4 * (sizes.model.num_experts or 0) + 24 * sizes.rows_per_token
+    return sizes.compute * gate_up.columns + routing + sizes.rows_per_token * _operand(sizes) * row
 
 
 def _backward_per_token(sizes: Sizes) -> float:
     """A layer's backward peaks in SwiGLU's: the gradients of inner and of gate and up, and inner again."""
     model, forms = sizes.model, 2 * _operand(sizes) if sizes.operand == 1 else sizes.operand
     stream = (sizes.weight + sizes.compute + forms) * model.hidden_size
-    return stream + (sizes.compute + 2 * forms + _operand(sizes)) * model.intermediate_size
+    inner = (sizes.compute + 2 * forms + _operand(sizes)) * (
+        model.moe_intermediate_size or model.intermediate_size
+    )
+    return stream + (sizes.rows_per_token * (inner + forms * model.hidden_size) if sizes.experts else inner)
 
 
 def _head_workspace(sizes: Sizes, tokens: int, trains: bool = True) -> int:
@@ -228,6 +255,11 @@ def _head_workspace(sizes: Sizes, tokens: int, trains: bool = True) -> int:
     # A shard's gradient is formed whole before it is scattered. Others pass only through a cast's buffer.
     gradient = sizes.sharded * sizes.weight * vocabulary * width + cast * min(GRADIENT_ROWS / vocabulary, 1)
     return stream + cast + chunk + trains * round(gradient)
+
+
+def _layer_copies(sizes: Sizes) -> list[float]:
+    stacks = [(sizes.model.num_experts or 0) * _copies(sizes, [each]) for each in sizes.experts]
+    return [_copies(sizes, gemm) for gemm in sizes.gemms] + stacks
 
 
 def _copies(sizes: Sizes, gemm: Sequence[Projection]) -> float:
@@ -249,15 +281,17 @@ def _refresh_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
         return 0
     if optim.refresh == "svd":
         return 4 * (3 * elements + 4 * min(projection.rows, projection.columns) ** 2)
-    is_copied = batch > 1 or sizes.weight == 4  # A lone BF16 gradient is read where it lies.
+    is_stack = isinstance(bucket, ExpertBucket)
+    is_copied = (batch > 1 and not is_stack) or sizes.weight == 4  # A lone BF16 one is read where it lies.
     finding = batch * (is_copied * sizes.weight * elements + 4 * 8 * basis)
     moments = 3 if optim.moments == "8bit" else 5
-    return max(finding, 4 * (moments * math.prod(projection.moment_shape) + 3 * basis))
+    carried = min(bucket.count, bucket.chunk_length) if is_stack else 1
+    return max(finding, carried * 4 * (moments * math.prod(projection.moment_shape) + 3 * basis))
 
 
 def _coding_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
     """The updates of 8-bit weights at full size; with a drift, that and a chunk's sums, before and after."""
-    projection, chunk = bucket.projection, min(len(bucket.slots), bucket.chunk_length)
+    projection, chunk = bucket.projection, min(bucket.count, bucket.chunk_length)
     if bucket.slots[0].weight.coded is None or projection.side == "none":
         return 0
     elements = projection.rows * projection.columns
@@ -270,5 +304,5 @@ def _rule_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
     """A chunk's Rs, unless backward has formed them, and what the rule makes of them."""
     optim, projection = sizes.config.optim, bucket.projection
     gradient = 0 if optim.projected else sizes.weight * math.prod(projection.grad_shape)
-    chunk = min(len(bucket.slots), bucket.chunk_length)
+    chunk = min(bucket.count, bucket.chunk_length)
     return chunk * (gradient + RULES[optim.rule].workspace(*projection.moment_shape))

@@ -13,6 +13,7 @@ from galore_fp8.training.build import Run
 from galore_fp8.training.device import peak_flops, peak_memory_gib
 from galore_fp8.training.folder import MetricsFile, Row
 from galore_fp8.training.guards import Guard
+from galore_fp8.training.routing import ROUTING_METRICS
 from galore_fp8.training.step import StepResult
 from galore_fp8.training.wandb_run import Wandb
 
@@ -143,6 +144,7 @@ class Monitor:
             "peak_memory_gib": peak_memory_gib(run.world),
             **self.state_dict(),
             "skipped_steps": self.guard.skipped,
+            **{name: values[name] for name in ROUTING_METRICS if name in values},
             **self._diagnostics,
         }
         if run.world.size > 1:

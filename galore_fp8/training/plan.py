@@ -172,6 +172,7 @@ def _time(choice: Config, asked: Config, model: Architecture, ranks: int) -> flo
     recomputed = 2 - 1 / span if choice.model.activation_checkpointing else 0
     passes = 2 / train.micro_batches(ranks) if train.reuse_weights else 2 + recomputed
     overhead = (_MICRO_BATCH_TOKENS + passes * _QUANTIZING_TOKENS) / (train.micro_batch_size * train.seq_len)
+    overhead *= (model.num_experts or 1) / (model.num_experts_per_tok or 1)  # Each expert sees so few tokens.
     time = 1 + _FORWARD_SHARE * recomputed + overhead
     if ranks == 1 and prefers_graph(
         _with(choice, {"train.cuda_graph": asked.train.cuda_graph}), model.hidden_size

@@ -43,7 +43,7 @@ _STATE_KEYS = [
     f"optim.{name}"
     for name in (
         "method", "rank", "gradient", "proj_type", "rule", "moments", "residual", "residual_share",
-        "track_drift", "lean", "rank_floor",
+        "track_drift", "lean", "rank_floor", "expert_rank",
     )
 ]  # fmt: skip
 

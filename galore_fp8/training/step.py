@@ -11,6 +11,8 @@ from torch import Tensor
 
 from galore_fp8.data.batch import Batch
 from galore_fp8.errors import BatchError
+from galore_fp8.models import Architecture
+from galore_fp8.models.mixture import Choices
 from galore_fp8.ops.weight import watching_underflow
 from galore_fp8.optim.rules import RULES
 from galore_fp8.optim.rules.adam import Adam
@@ -19,6 +21,7 @@ from galore_fp8.training.config import Config
 from galore_fp8.training.evaluation import mean_loss
 from galore_fp8.training.graphs import FullGradients, Graphs
 from galore_fp8.training.guards import Guard
+from galore_fp8.training.routing import Balancer
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +80,7 @@ class Stepper:
         self._batches: list[Batch] = []
         self._offsets = 0  # How many each micro-batch has. Shapes change seldom, since this only grows.
         self._loss, self._count = torch.zeros((), device=device), torch.ones((), device=device)
+        self._balancer = Balancer(run) if run.model_config.num_experts else None
         self._graphs: Graphs | None = None
         self._full_gradients: FullGradients | None = None
         self._last_end: Instant | None = None
@@ -92,12 +96,14 @@ class Stepper:
         start = self._last_end or Instant(run.world.device)
         self._load(step)
         if self._needs_bases:
-            passes = first_bases_passes(config, run.model_config.hidden_size)
+            passes = first_bases_passes(config, run.model_config)
             optimizer.initialize_bases(self.forward_backward, passes)
             self._needs_bases = False
 
         values = self._find_gradients(diagnose)
         loss = run.world.sum(self._loss)
+        if self._balancer is not None:
+            values |= self._balancer.metrics()
         grad_norm = optimizer.clip_grad_norm_(config.train.clip or None)
         applied = self.guard.admit(loss, grad_norm)
         optimizer.skip_unless(applied)
@@ -178,7 +184,7 @@ class Stepper:
             torch.cuda.empty_cache()
 
     def _run_eagerly(self) -> None:
-        self._loss.zero_()
+        self._clear_sums()
         with self.run.parallel.step():
             for batch in self._batches:
                 if batch is self._batches[-1]:
@@ -195,12 +201,18 @@ class Stepper:
             run.optimizer.zero_grad(set_to_none=False)
             logger.info("each micro-batch runs as a CUDA graph")
         due = self._lend_gradients()
-        self._loss.zero_()
+        self._clear_sums()
         self._graphs.run(tuple(map(id, due)), batches)
 
+    def _clear_sums(self) -> None:
+        self._loss.zero_()
+        if self._balancer is not None:
+            self._balancer.clear()
+
     def _micro_batch(self, batch: Batch) -> None:
-        loss = summed_loss(self.run.model, batch, self.run.precision, self._count) / self._count
-        loss.backward()
+        choices: Choices = {}
+        loss = summed_loss(self.run.model, batch, self.run.precision, self._count, choices) / self._count
+        (loss if self._balancer is None else loss + self._balancer.penalty(choices)).backward()
         self._loss += loss.detach()
 
     def _lend_gradients(self) -> Sequence[Tensor]:
@@ -212,9 +224,11 @@ class Stepper:
         return due
 
 
-def first_bases_passes(config: Config, width: int) -> int:
+def first_bases_passes(config: Config, model: Architecture) -> int:
     """The fewest replays for which one's full gradients fit where the moments, or a cohort's, will be."""
-    optim = config.optim
+    optim, width = config.optim, model.hidden_size
+    if model.num_experts:  # Their rank, and so their moments, are lower than the width would say.
+        return max(2, optim.cohorts)
     moments = (2 if issubclass(RULES[optim.rule], Adam) else 1) * (0.5 if optim.moments == "8bit" else 1)
     rank = optim.rank_for(width)
     return max(

@@ -24,6 +24,7 @@ TUNED_YARN = YARN | {
     "mscale_all_dim": 1.0,
 }
 WINDOW = {"sliding_window": 7, "max_window_layers": 1}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 KINDS = {
     "llama with biases": {"attention_bias": True, "mlp_bias": True},
     "llama linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
@@ -38,7 +39,12 @@ KINDS = {
         "use_sliding_window": True, "sliding_window": 7,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+    "qwen3_moe with raw weights": EXPERTS | {"moe_intermediate_size": 128, "head_dim": 32},
+    "qwen3_moe with every expert": EXPERTS | {"num_experts_per_tok": 4},
 }  # fmt: skip
+# Rounding can change a router's choice, and a token's whole gradient with it.
+SMOOTH_KINDS = [kind for kind, options in KINDS.items() if options.get("num_experts_per_tok") != 2]
 INPUTS, TARGETS = TOKENS[:, :-1], TOKENS[:, 1:]
 
 
@@ -80,6 +86,7 @@ def test_logits_and_gradients_match_transformers(real_device, saved, fused):
 
 @pytest.mark.filterwarnings("error:a decoder block runs unfused")
 @pytest.mark.parametrize(("fp8", "bound"), [(False, 0.05), (True, 0.3)])
+@pytest.mark.parametrize("saved", SMOOTH_KINDS, indirect=True)
 def test_low_precision_stays_near(real_device, saved, fp8, bound):
     folder, _, gradients = saved
     model = load(folder).to(real_device, torch.bfloat16)
@@ -122,7 +129,10 @@ def test_an_option_that_the_family_lacks_is_refused():
         Decoder(Architecture(**SIZES, sliding_window=8))
 
 
-@pytest.mark.parametrize(("preset", "count"), [("qwen3_0.6b", 596_049_920), ("qwen3_8b", 8_190_735_360)])
+@pytest.mark.parametrize(
+    ("preset", "count"),
+    [("qwen3_0.6b", 596_049_920), ("qwen3_8b", 8_190_735_360), ("qwen3_30b_a3b", 30_532_122_624)],
+)
 def test_the_presets_have_the_published_sizes(preset, count):
     config = load_config([f"model={preset}"])
     model = outline_model(config, model_config(config, 151_936), "fp8")

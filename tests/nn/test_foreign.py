@@ -3,11 +3,9 @@ from torch import nn
 
 from galore_fp8 import (
     FP8Linear,
-    GaLoreAdamW,
     GroupedFP8Linear,
     convert_to_fp8,
     galore_param_groups,
-    project_gradients,
 )
 from tests.optim.toy import toy
 
@@ -69,12 +67,12 @@ def mixture():
     return model
 
 
-def test_a_router_stays_plain_and_unquantized_and_experts_are_refused_by_name():
+def test_a_router_stays_plain_and_unquantized_and_experts_are_low_rank():
     model = convert_to_fp8(mixture())
     assert (type(model.mlp.gate), type(model.attn)) == (nn.Linear, FP8Linear)
-    with pytest.raises(ValueError, match=r"mlp\.experts\.weight, are stacks of experts.*target_modules"):
-        galore_param_groups(model, 4)
-    assert names(model, galore_param_groups(model, 4, target_modules="attn|mlp")[0]) == ["attn.weight"]
+    for targets in (None, "attn|mlp"):
+        groups = galore_param_groups(model, 4, target_modules=targets)
+        assert names(model, groups[0]) == ["mlp.experts.weight", "attn.weight"]
     model.mlp.experts = nn.ModuleList([nn.Linear(16, 16, bias=False)])
     assert names(model, galore_param_groups(model, 4)[0]) == ["mlp.experts.0.weight", "attn.weight"]
 
@@ -91,23 +89,6 @@ def test_so_does_a_router_inside_a_module_of_its_own(name):
 def test_the_gate_of_a_dense_mlp_is_no_router():
     model = nn.ModuleDict({"mlp": nn.ModuleDict({"gate": nn.Linear(8, 8), "up": nn.Linear(8, 8)})})
     assert len(galore_param_groups(model, 4)[0]["params"]) == 2
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_transformers_experts_are_refused_until_they_are_left_out_on_purpose(family):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "moe_intermediate_size": 8, "num_hidden_layers": 1}
-    config = AutoConfig.for_model(family, vocab_size=9, num_attention_heads=2, num_key_value_heads=2, **sizes)
-    model = AutoModelForCausalLM.from_config(config)
-    for call in (convert_to_fp8, lambda model: galore_param_groups(model, 4)):
-        with pytest.raises(ValueError, match=r"mlp\.experts\.gate_up_proj, are stacks of experts"):
-            call(model)
-    assert not any(isinstance(module, FP8Linear) for module in model.modules())
-    convert_to_fp8(model, skip=["lm_head", "experts"])
-    groups = galore_param_groups(model, 4, target_modules="self_attn")
-    project_gradients(model, GaLoreAdamW(groups))
-    assert len(groups[0]["params"]) == sum(isinstance(module, FP8Linear) for module in model.modules()) == 4
 
 
 def test_other_matrices_that_are_passed_over_are_named():

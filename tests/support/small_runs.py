@@ -1,6 +1,7 @@
 """Runs of a very small Llama, for the tests of ranks and checkpoints. They work inside `Ranks` too."""
 
 import functools
+import os
 import shutil
 import sys
 
@@ -70,7 +71,8 @@ def train_and_resume(home, settings):
     whole, resumed = home / "whole", home / "resumed"
     train(small_config(settings | {"run_dir": str(whole)}))
     last = f"step_{settings['train.steps']:08d}"
-    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(last, "result.json"))
+    if os.environ.get("RANK", "0") == "0":
+        shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(last, "result.json"))
     train(small_config(settings | {"run_dir": str(resumed)}))
 
 

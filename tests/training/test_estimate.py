@@ -16,6 +16,8 @@ from tests.support.runs import planned
 # Eight cohorts in a gap of 16, so the third step refreshes.
 BASE = "model=llama_60m model.num_hidden_layers=4 data=random data.path=random:4096 optim.update_proj_gap=16"
 BATCH = "train.seq_len=256 train.micro_batch_size=16"
+EXPERTS = "model.model_type=qwen3_moe model.num_experts=16 model.num_experts_per_tok=4"
+EXPERTS += " model.moe_intermediate_size=256"
 CASES = [
     ADAM,
     f"{ADAM} model.dtype=bf16 train.grad_accum=2",
@@ -28,6 +30,8 @@ CASES = [
     "optim=adamw precision=bf16",
     "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true train.reuse_weights=false",
     f"{ADAM} model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
+    f"{EXPERTS} model.dtype=bf16",
+    f"{EXPERTS} model.dtype=8bit model.activation_checkpointing=true train.reuse_weights=false",
 ]
 
 

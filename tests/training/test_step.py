@@ -9,6 +9,7 @@ from galore_fp8 import FP8Linear
 from galore_fp8.training import device as device_module
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build, describe, learning_rate
+from galore_fp8.training.estimate import model_without_data
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.plan import explain_out_of_memory
 from galore_fp8.training.step import Stepper, first_bases_passes
@@ -41,7 +42,8 @@ def plain_loss(model, batch):
 )
 def test_the_first_full_gradients_fit_where_the_moments_will_be(tmp_path, rule, moments, passes):
     settings = [f"optim.rule={rule}", f"optim.moments={moments}", "optim.rank=8", "optim.cohorts=8"]
-    assert first_bases_passes(small_config(tmp_path, *settings), width=32) == passes
+    config = small_config(tmp_path, *settings)
+    assert first_bases_passes(config, model_without_data(config)) == passes
 
 
 def test_adamw_steps_follow_torchs_in_fp64(tmp_path):

@@ -63,6 +63,13 @@ class CodedMatrix:
     def __getitem__(self, index: int | slice) -> CodedMatrix:
         return CodedMatrix(self.codes[index], self.scales[index])
 
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def as_matrix(self) -> CodedMatrix:
+        """A view of a stack's matrices, one above the other."""
+        return CodedMatrix(self.codes.flatten(0, -2), self.scales.flatten(0, -2))
+
     def to_float(self) -> Tensor:
         return self.unblocked(in_blocks(self.codes).mul_(self.scales[..., None]))
 
@@ -77,6 +84,9 @@ class CodedMatrix:
         return blocks.flatten(-2)[..., : self.shape[-1]]
 
 
+CodedMatrices = Sequence[CodedMatrix] | CodedMatrix  # as `stacks.Matrices`
+
+
 def in_blocks(values: Tensor) -> Tensor:
     """An fp32 copy [..., blocks, 128], padded with zeros."""
     missing = -values.shape[-1] % BLOCK
@@ -87,8 +97,7 @@ def in_blocks(values: Tensor) -> Tensor:
 def decode(coded: CodedMatrix, dtype: torch.dtype) -> Tensor:
     """The values of a matrix or of a stack."""
     values = torch.empty(coded.shape, dtype=dtype, device=coded.device)
-    rows = CodedMatrix(coded.codes.flatten(0, -2), coded.scales.flatten(0, -2))
-    decode_into(rows, Forms(values.flatten(0, -2)))
+    decode_into(coded, Forms(values))
     return values
 
 
@@ -97,23 +106,28 @@ def decode_into(coded: CodedMatrix, out: Forms) -> None:
     if not out.takes_kernel(coded.device):
         out.fill_reference(coded.to_float())
         return
-    (height, width), options = coded.shape, dict(SQUARE_TILE if out.is_fp8 else THIN_TILE)
+    if out.plain is not None:
+        coded, out = coded.as_matrix(), Forms(out.plain.flatten(0, -2))
+    count, height, width = (1, *coded.shape)[-3:]
+    options = dict(SQUARE_TILE if out.is_fp8 else THIN_TILE)
     rows = options.pop("ROWS")
     with on_device(coded.device):
         launch(
-            decode_kernel, coded.device, ceil_div(height, rows) * ceil_div(width, BLOCK),
+            decode_kernel, coded.device, count * ceil_div(height, rows) * ceil_div(width, BLOCK),
             coded.codes, coded.scales, *out.sinks(), height, width, rows, **options,
         )  # fmt: skip
 
 
 @triton.jit
 def decode_kernel(codes, scales, plain, rows, columns, height, width, ROWS: tl.constexpr):
-    blocks = tl.cdiv(width, 128)
-    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    row_blocks, blocks = tl.cdiv(height, ROWS), tl.cdiv(width, 128)
+    row_block, block = tl.program_id(0) // blocks % row_blocks, tl.program_id(0) % blocks
+    batch = (tl.program_id(0) // blocks // row_blocks).to(tl.int64)
+    codes, scales = codes + batch * height * width, scales + batch * height * blocks
     row = row_block * ROWS + tile_rows(ROWS)
     scale = tl.load(scales + row * blocks + block, row < height, 0.0)
     tile = load_tile(codes, width, row, tile_columns(block), height, width) * scale[:, None]
     if plain is None:
-        store_squares(tile, rows, columns, 0, row, row_block, block, False)
+        store_squares(tile, rows, columns, batch, row, row_block, block, False)
     else:
         emit(tile, row_block, block, plain, None, None)

@@ -44,11 +44,11 @@ def swiglu_backward(
     grad_inner: Tensor, gate_up: Operand, wanted: Form, inner_wanted: Form
 ) -> tuple[Forms, Forms]:
     """Returns the wanted forms of the gradient of `gate_up`, and those of inner, recomputed."""
-    height, width = grad_inner.shape
+    width = grad_inner.shape[1]
     grad = Forms.empty(gate_up.shape, wanted, grad_inner)
     inner = Forms.empty(grad_inner.shape, inner_wanted, grad_inner)
     if not grad.takes_kernel(grad_inner.device):
-        gate, up = (dequantize(gate_up) if isinstance(gate_up, Quantized) else gate_up.float()).chunk(2, 1)
+        gate, up = _gate_and_up(gate_up)
         sigmoid = gate.sigmoid()
         silu = gate * sigmoid
         grad.fill_reference(
@@ -57,12 +57,7 @@ def swiglu_backward(
         inner.fill_reference(silu * up)
         return grad, inner
 
-    source = (
-        (gate_up.data, gate_up.scale, gate_up.scale.stride(1))
-        if isinstance(gate_up, Quantized)
-        else (gate_up,)
-    )
-    inputs = (grad_inner, height, width, source)
+    inputs = _backward_inputs(grad_inner, gate_up)
     if grad.takes_hopper_kernel(grad_inner) and inner_wanted in Form.COLUMNS | Form.SQUARE:
         from galore_fp8.kernels.fp8.hopper import write_both_forms  # Gluon has no stand-in to import
 
@@ -73,6 +68,27 @@ def swiglu_backward(
     else:
         _launch_backward(inputs, grad, inner)
     return grad, inner
+
+
+def dot_with_inner(grad_inner: Tensor, gate_up: Operand) -> Tensor:
+    """Each row's fp32 product of `grad_inner` with inner, recomputed: the gradient of a gain on that row."""
+    dots = grad_inner.new_empty(len(grad_inner), dtype=torch.float32)
+    if not Forms(rows=gate_up if isinstance(gate_up, Quantized) else None).takes_kernel(dots.device):
+        gate, up = _gate_and_up(gate_up)
+        return torch.sum(grad_inner * (F.silu(gate) * up), 1, out=dots)
+    inputs = _backward_inputs(grad_inner, gate_up)
+    inner_dot_kernel[(ceil_div(len(dots), THIN_TILE["ROWS"]),)](inputs, dots, **THIN_TILE)
+    return dots
+
+
+def _gate_and_up(gate_up: Operand) -> tuple[Tensor, ...]:
+    return (dequantize(gate_up) if isinstance(gate_up, Quantized) else gate_up.float()).chunk(2, 1)
+
+
+def _backward_inputs(grad_inner: Tensor, gate_up: Operand) -> tuple[Any, ...]:
+    if isinstance(gate_up, Quantized):
+        return grad_inner, *grad_inner.shape, (gate_up.data, gate_up.scale, gate_up.scale.stride(1))
+    return grad_inner, *grad_inner.shape, (gate_up,)
 
 
 def _launch_backward(inputs: tuple[Any, ...], grad: Forms, inner: Forms) -> None:
@@ -121,6 +137,16 @@ def _swiglu_backward(grad, gate, up, gate_scale, up_scale):
     grad, sigmoid = grad.to(tl.float32), _sigmoid(gate)
     silu = gate * sigmoid
     return grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu, silu * up
+
+
+@triton.jit
+def inner_dot_kernel(inputs, dots, ROWS: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    terms = tl.zeros((ROWS, 128), tl.float32)
+    for block in range(inputs[2] // 128):
+        loaded = _load_for_backward(inputs, row, block, tile_columns(block))
+        terms += loaded[0].to(tl.float32) * _swiglu_backward(*loaded)[2]
+    tl.store(dots + row, tl.sum(terms, 1), row < inputs[1])
 
 
 @triton.jit

@@ -5,7 +5,6 @@
 Every term but A Bᵀ is optional, and `out` may be `source`.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from galore_fp8.kernels.stacks import is_finite, member
 class ScaledMatrices(NamedTuple):
     """n matrices [M, N], each times its row of `row_scale` [n, M] and of `column_scale` [n, N], in fp32."""
 
-    matrices: Sequence[Tensor]
+    matrices: stacks.Matrices
     row_scale: Tensor
     column_scale: Tensor
 
@@ -258,7 +257,7 @@ def loop_arguments(a: AlignedOperand, b: AlignedOperand, tiles: Tiles) -> tuple[
 def launch_product(
     a: AlignedOperand,
     b: AlignedOperand,
-    outs: Sequence[Tensor],
+    outs: stacks.Matrices,
     tiles: Tiles,
     *,
     precision: str = "tf32",

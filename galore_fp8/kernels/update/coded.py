@@ -5,15 +5,13 @@ codes fit int8 and fill most of it: a new scale rounds all of them again, which 
 small update does.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import Tier, on_device, tier
 from galore_fp8.kernels.fp8 import coded
-from galore_fp8.kernels.fp8.coded import CodedMatrix, in_blocks
+from galore_fp8.kernels.fp8.coded import CodedMatrices, CodedMatrix, in_blocks
 from galore_fp8.kernels.language import tl, triton
 from galore_fp8.kernels.rounding import (
     Seeds,
@@ -78,7 +76,7 @@ def _coded_update_kernel(
 
 @torch.no_grad()
 def coded_update(
-    weights: Sequence[CodedMatrix],
+    weights: CodedMatrices,
     directions: Tensor,
     *,
     step_size: float,
@@ -96,17 +94,21 @@ def coded_update(
     """
     device, shape = directions.device, (len(weights), *weights[0].shape)
     stacks.check_floats("each direction", [x for x in (directions, applied) if x is not None], shape, device)
-    if any((weight.shape, weight.device) != (shape[1:], device) for weight in weights):
+    if not isinstance(weights, CodedMatrix) and any(
+        (weight.shape, weight.device) != (shape[1:], device) for weight in weights
+    ):
         raise ValueError(f"each weight must be {list(shape[1:])} on {device}")
     stacks.check_gain(gain, device)
     streams = checked_streams(seeds, len(weights), device)
     if tier(device) < Tier.TRITON:
-        for slot, weight in enumerate(weights):
-            before = None if applied is None else applied[slot]
+        for slot in range(len(weights)):
+            weight, before = weights[slot], None if applied is None else applied[slot]
             _update_reference(weight, directions[slot], before, step_size, decay, gain, seeds_of(seeds, slot))
         return
-    offsets = stacks.distances([weight.codes for weight in weights])
-    table = offsets + stacks.distances([weight.scales for weight in weights])
+    codes = weights.codes if isinstance(weights, CodedMatrix) else [weight.codes for weight in weights]
+    scales = weights.scales if isinstance(weights, CodedMatrix) else [weight.scales for weight in weights]
+    offsets = stacks.distances(codes)
+    table = offsets + stacks.distances(scales)
     with on_device(device):
         _coded_update_kernel[tile_grid(directions)](
             weights[0].codes, weights[0].scales, stacks.device_table(table, device), directions.contiguous(),

@@ -1,7 +1,5 @@
 """The update of a rule that runs without a projection: one pass over n weights and their directions."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from galore_fp8.kernels import stacks
 from galore_fp8.kernels.dispatch import Tier, on_device, tier
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.rounding import Seeds, checked_streams, round_reference, round_to, seeds_of, step_key
-from galore_fp8.kernels.stacks import is_finite, member
+from galore_fp8.kernels.stacks import Matrices, is_finite, member
 
 _ELEMENTS_PER_PROGRAM = 2048
 
@@ -32,7 +30,7 @@ def _full_rank_kernel(
 
 @torch.no_grad()
 def full_rank_update(
-    weights: Sequence[Tensor],
+    weights: Matrices,
     directions: Tensor,
     *,
     step_size: float,

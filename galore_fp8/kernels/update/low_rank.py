@@ -1,7 +1,7 @@
 """The up-projection of GaLore: a product whose epilogue updates the weights, so it is never stored."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -15,10 +15,10 @@ from galore_fp8.kernels.product.kernel import IdentityBand, ScaledMatrices, laun
 from galore_fp8.kernels.product.operands import fp32_product, projection_operands
 from galore_fp8.kernels.product.tiles import update_tiles
 from galore_fp8.kernels.rounding import Seeds, checked_streams, round_reference, seeds_of, step_key
-from galore_fp8.kernels.stacks import member
+from galore_fp8.kernels.stacks import Matrices, member
 
 
-def _check(weights: Sequence[Tensor], left: Tensor, right: Tensor, residual: ScaledMatrices | None) -> None:
+def _check(weights: Matrices, left: Tensor, right: Tensor, residual: ScaledMatrices | None) -> None:
     if left.dim() != 3 or right.dim() != 3 or len(left) != len(weights):
         raise ValueError(
             f"{len(weights)} weights need factors [{len(weights)}, M, r] and [{len(weights)}, r, N], "
@@ -43,7 +43,7 @@ def _in_whole_tiles(band: IdentityBand | None, weight: Tensor, depth: int) -> Id
 
 @torch.no_grad()
 def low_rank_update(
-    weights: Sequence[Tensor],
+    weights: Matrices,
     left: Tensor,
     right: Tensor,
     *,
@@ -65,7 +65,7 @@ def low_rank_update(
         residual: What `residual_terms` returned.
         band: Where a factor ends in lines of the identity. It saves time, and changes no finite result.
     """
-    if not weights:
+    if len(weights) == 0:
         return
     _check(weights, left, right, residual)
     device = left.device
@@ -87,7 +87,7 @@ def low_rank_update(
 
 
 def _update_reference(
-    weights: Sequence[Tensor], left: Tensor, right: Tensor, step_size: float, decay: float,
+    weights: Matrices, left: Tensor, right: Tensor, step_size: float, decay: float,
     gain: Tensor | None, seeds: Seeds | None, residual: ScaledMatrices | None,
 ) -> None:  # fmt: skip
     for slot, weight in enumerate(weights):
@@ -125,7 +125,7 @@ def _norms_kernel(
     tl.store(norms + slot * lines + line, tl.sqrt(tl.sum(squares, 1)), line < lines)
 
 
-def _norms(matrices: Sequence[Tensor], axis: int, weights: Tensor | None = None) -> Tensor:
+def _norms(matrices: Matrices, axis: int, weights: Tensor | None = None) -> Tensor:
     """The norms along `axis` of n matrices, whose entries along it are weighted by [n, length]."""
     first = matrices[0]
     lines, length = first.shape[1 - axis], first.shape[axis]
@@ -151,7 +151,7 @@ def inverse_norms(norms: Tensor) -> Tensor:
 
 @torch.no_grad()
 def residual_terms(
-    grads: Sequence[Tensor],
+    grads: Matrices,
     left: Tensor,
     right: Tensor,
     *,
@@ -174,7 +174,7 @@ def residual_terms(
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', not {side!r}")
     low_rank_update(grads, left, right, step_size=1.0, gain=gain, allow_tf32=allow_tf32)
-    residuals = [grad.contiguous() for grad in grads]
+    residuals = grads.contiguous() if isinstance(grads, Tensor) else [grad.contiguous() for grad in grads]
     projected = 1 if side == "right" else 0
     norms = _norms(residuals, 1 - projected)
     inner = inverse_norms(norms if join_norms is None else join_norms(norms))

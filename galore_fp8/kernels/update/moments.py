@@ -225,7 +225,8 @@ def store_moments(moments: Moments, first: Tensor, second: Tensor, gain: Tensor 
 
 
 def _has_kernel(moments: Moments) -> bool:
-    return moments.scales is not None and moments.matrices == 1 and tier(moments.first.device) >= Tier.TRITON
+    is_one_run = moments.matrices == 1 or moments.first[0].numel() % MOMENT_BLOCK == 0
+    return moments.scales is not None and is_one_run and tier(moments.first.device) >= Tier.TRITON
 
 
 def _launch(first: Tensor, second: Tensor, moments: Moments, gain: Tensor | None, encodes: bool) -> None:

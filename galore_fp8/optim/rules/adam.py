@@ -13,7 +13,7 @@ class Adam(Rule):
     def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
         self.moments = Moments.zeros(shape, storage, device)
 
-    def tensors(self, index: int) -> dict[str, Tensor]:
+    def tensors(self, index: int | slice) -> dict[str, Tensor]:
         return self.moments[index].tensors()
 
     def rate_factor(self, step: Step) -> float:
@@ -26,7 +26,7 @@ class Adam(Rule):
                 dense, self.moments[span], dense, betas=betas, eps=eps, gain=step.gain, seeds=step.seeds
             )
 
-    def carry(self, index: int, rotate: Rotation, gain: Tensor | None) -> None:
+    def carry(self, index: int | slice, rotate: Rotation, gain: Tensor | None) -> None:
         moments = self.moments[index]
         mean, square = load_moments(moments)
         mean = rotate(mean, 1)  # The old one goes before the second's temporaries come.

@@ -19,7 +19,7 @@ class Muon(OrthogonalMomentum):
         super().__init__(shape, storage, device)
         self.squares = self.zero_for_each_line(device)
 
-    def tensors(self, index: int) -> dict[str, Tensor]:
+    def tensors(self, index: int | slice) -> dict[str, Tensor]:
         return super().tensors(index) | {"line_squares": self.squares[index]}
 
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:

@@ -39,10 +39,10 @@ class OrthogonalMomentum(Rule):
         lines = [1 if dim == self.across else size for dim, size in enumerate(self.shape)]
         return torch.zeros(lines, dtype=torch.float32, device=device)
 
-    def tensors(self, index: int) -> dict[str, Tensor]:
+    def tensors(self, index: int | slice) -> dict[str, Tensor]:
         return super().tensors(index) if self.coded is None else self.coded[index].tensors()
 
-    def carry(self, index: int, rotate: Rotation, gain: Tensor | None) -> None:
+    def carry(self, index: int | slice, rotate: Rotation, gain: Tensor | None) -> None:
         if self.coded is None:
             super().carry(index, rotate, gain)
         else:

@@ -113,8 +113,8 @@ class Rule(abc.ABC):
         """The bytes of `direction`'s temporaries for each matrix, for the estimate of memory."""
         return 0
 
-    def tensors(self, index: int) -> dict[str, Tensor]:
-        """Live views of the state of one matrix."""
+    def tensors(self, index: int | slice) -> dict[str, Tensor]:
+        """Live views of the state of one matrix, or of a run of experts."""
         return {"exp_avg": self.momentum[index]}
 
     def rate_factor(self, step: Step) -> float:
@@ -125,7 +125,7 @@ class Rule(abc.ABC):
     def direction(self, grad: Tensor, span: slice, step: Step) -> None:
         """Advance the matrices `span`, and overwrite `grad`, which may be strided, with the direction."""
 
-    def carry(self, index: int, rotate: Rotation, gain: Tensor | None) -> None:
+    def carry(self, index: int | slice, rotate: Rotation, gain: Tensor | None) -> None:
         """Move one matrix's state into a new basis. `rotate(x, p)` moves an fp32 moment of order p."""
         momentum = self.momentum[index]
         assign_unless_skipped(momentum, rotate(momentum.float(), 1), gain)

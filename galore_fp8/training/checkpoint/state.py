@@ -52,8 +52,7 @@ def capture(parallel: Parallel) -> Share:
     tensors, split, loads = {}, {}, [0] * world.size
     for key, tensor in (stored | state).items():
         name, _, field = key.partition("/")
-        shard = weights[name].shard
-        if shard is not None and field not in Bases._fields:
+        if (shard := _shard_of(weights[name], field)) is not None:
             tensors[key], split[key] = tensor, 0 if field in _CODED[2:] else shard.dim
             continue
         writer = loads.index(min(loads))
@@ -93,6 +92,11 @@ def restore(saved: Checkpoint, parallel: Parallel) -> None:
             generator.set_state(saved.read(key).clone())
 
 
+def _shard_of(weight: Weight, field: str) -> Shard | None:
+    """Every rank has a matrix's bases whole, but only those of its own experts."""
+    return None if field in Bases._fields and len(weight.shape) == 2 else weight.shard
+
+
 def _generators(world: World) -> dict[str, torch.Generator]:
     generators = {"cpu": torch.default_generator}
     if world.device.type == "cuda":
@@ -109,7 +113,7 @@ def _state_reader(saved: Checkpoint, params: dict[str, Any]) -> Callable[[str], 
         name, _, field = key.partition("/")
         if field in _CODED:
             return coded(name)[field]
-        shard = None if field in Bases._fields else Weight.of(params[name]).shard
+        shard = _shard_of(Weight.of(params[name]), field)
         if field in (SCALES, DRIFT_SCALES) and shard is not None and shard.dim == 1:
             shard = dataclasses.replace(
                 shard, start=shard.start // BLOCK, length=ceil_div(shard.length, BLOCK)

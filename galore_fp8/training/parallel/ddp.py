@@ -83,6 +83,8 @@ class SharedBases:
         self._dealt = 0
 
     def __call__(self, request: BasisRequest) -> Bases:
+        if isinstance(request.grads, Tensor):
+            return self._for_experts(request, request.grads)
         count, first = len(request.weights), request.weights[0]
         owners = [(self._dealt + i) % self.wire.ranks for i in range(count)]
         self._dealt += count
@@ -108,6 +110,21 @@ class SharedBases:
                 if basis is not None:
                     self.wire.broadcast(basis, owner)
         return bases
+
+    def _for_experts(self, request: BasisRequest, grads: Tensor) -> Bases:
+        """Each rank takes a run of them. Under FSDP it has no others, and keeps the bases to itself."""
+        if request.weights[0].shard is not None:
+            return find_bases(request)
+        count, rows, columns = grads.shape
+        bases = Bases(
+            None if request.side == "right" else grads.new_zeros(count, rows, request.rank),
+            None if request.side == "left" else grads.new_zeros(count, request.rank, columns),
+        )
+        mine = slice(self.rank * count // self.wire.ranks, (self.rank + 1) * count // self.wire.ranks)
+        if mine.start < mine.stop:
+            for stack, found in bases.pairs(find_bases(dataclasses.replace(request, grads=grads[mine]))):
+                stack[mine] = found
+        return bases.map(self.wire.sum)
 
 
 class DividedWork:

@@ -33,7 +33,8 @@ _IN_FLIGHT = 3
 class FullySharded(DataParallel):
     """Two layers are whole at a time: the one in use, and the next in the direction of travel.
 
-    Norms and biases are too small to cut, so every rank has them, as under `DataParallel`.
+    Norms, biases and routers are too small to cut, so every rank has them, as under `DataParallel`. A stack
+    of experts is cut between them.
 
     Args:
         proj_type: The optimizer's, or None if it does not care how the matrices are cut.
@@ -52,7 +53,7 @@ class FullySharded(DataParallel):
         }
         self._parts: dict[int | None, list[_RankShard]] = {}
         for weight in model.weights():
-            if weight.role is not Role.OTHER:
+            if weight.role not in (Role.OTHER, Role.ROUTER):
                 is_matrix, layer = weight.role is Role.MATRIX, layer_of.get(id(weight.param))
                 by_columns = (
                     is_matrix and proj_type is not None and side_of(weight.shape, proj_type) == "left"
@@ -78,8 +79,9 @@ class FullySharded(DataParallel):
         units = ceil_div(size, unit)
         if units < ranks:
             whole_blocks = f", which in 8 bits is cut every {BLOCK}" if unit > 1 else ""
+            lines = "experts" if weight.role is Role.EXPERTS else ("rows", "columns")[dim]
             raise ValueError(
-                f"parallel=fsdp would leave a rank none of the {size} {('rows', 'columns')[dim]} of "
+                f"parallel=fsdp would leave a rank none of the {size} {lines} of "
                 f"{weight.name}{whole_blocks}; use fewer ranks than {ranks}, or parallel=ddp"
             )
         lengths = [unit * (units // ranks + (each < units % ranks)) for each in range(ranks)]
@@ -206,7 +208,7 @@ class _RankShard(Shard):
 
     def _padded(self, part: Tensor, length: int) -> Tensor:
         missing = length - part.shape[self.dim]
-        padding = (0, missing) if self.dim else (0, 0, 0, missing)
+        padding = (0, 0) * (part.dim() - 1 - self.dim) + (0, missing)
         return torch.nn.functional.pad(part, padding) if missing else part.contiguous()
 
     def _start_gathering(self, part: Tensor, lengths: list[int]) -> "_Arrival":

@@ -4,11 +4,13 @@ import torch
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantize import forms_of, widen
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.gemm.unquantized import grouped_product
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
-from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
+from galore_fp8.kernels.layers.routing import combine_rows, gather_tokens, plan_route
+from galore_fp8.kernels.layers.swiglu import dot_with_inner, swiglu, swiglu_backward
 from tests.support.blockwise import operand
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, shuffles_stack_pointer, spilled_bytes
 
@@ -58,3 +60,22 @@ def test_qk_norm_compiles_without_spills(architecture, dtype):
     with compile_for(architecture) as kernels:
         norm_and_rotate_backward(norm_and_rotate(x, weight, 1e-6, rotary), x, weight, 1e-6, rotary, x)
     assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_experts_kernels_compile_without_spills(architecture):
+    fp8, weights = architecture > 80, torch.empty(256, 8)
+    route = plan_route(torch.arange(8).repeat(256, 1), 8)
+    x, rows = (torch.empty(height, 1024, dtype=torch.bfloat16) for height in (256, len(route.sources)))
+    stack = torch.empty(8, 1024, 1024, dtype=torch.bfloat16)
+    with compile_for(architecture) as kernels:
+        gather_tokens(x, route, Form.ROWS if fp8 else Form.PLAIN)
+        if fp8:
+            gather_tokens(x, route, Form.ROWS | Form.COLUMNS, weights)
+            gather_tokens(x, route, Form.COLUMNS | Form.SQUARE)
+        combine_rows(rows, route, weights)
+        dot_with_inner(rows, operand(len(rows), 2048) if fp8 else torch.cat([rows, rows], 1))
+        grouped_product(rows, stack, route.offsets, rows)
+        grouped_product(rows.T, rows.T, route.offsets, stack, accumulate=True)
+    assert [spilled_bytes(kernel) for kernel in kernels] == [0] * (7 if fp8 else 5)
+    assert not any(map(shuffles_stack_pointer, kernels))
