@@ -114,6 +114,27 @@ def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
     ).flops_per_token(0)
 
 
+def test_those_of_a_mixture_count_the_experts_that_a_token_meets():
+    config = job("moe_7b:muon").config
+    model = model_config(config, 32000)
+    least, routers = floors(config, model, Ceilings(1.0, 1.0, 1.0)), 6 * 16 * 64 * 2048
+    counted = outline_model(config, model, "fp8").flops_per_token(0) - routers
+    assert least["layer GEMMs"] + least["head GEMMs"] == 65536 * counted
+    assert counted == 6 * 2048 * (16 * (4 * 2048 + 8 * 3 * 1024) + 32000)
+
+
+def test_the_peer_of_a_mixture_trains_every_weight_on_grouped_gemms(monkeypatch):
+    monkeypatch.setattr(peers, "_compile", lambda model: peers._own_loss)
+    sizes = ["model=moe_tiny", "data.path=random:64", "train.batch_size=4", "train.memory_limit_gib=null"]
+    trainer = peers._Trainer(job("moe_7b:grouped", *sizes, *SMALL))
+    trainer.make_optimizer()
+    before = [param.detach().clone() for param in trainer.model.parameters()]
+    trainer.find_gradients()
+    trainer.update(100)
+    assert trainer.model.config._experts_implementation == "grouped_mm"
+    assert not any(map(torch.equal, before, trainer.model.parameters()))
+
+
 def test_new_figures_replace_old_ones_but_a_crash_does_not():
     old = {"device": "A", "workload": "7b", "contender": "torchao", "status": "ok", "tokens_per_s": 1}
     new, elsewhere = old | {"tokens_per_s": 2}, old | {"device": "B"}

@@ -65,18 +65,23 @@ CONTENDERS = {
     "compiled": Contender("compiled BF16, AdamW", "optim=adamw", "peers"),
     "torchao": Contender("torchao FP8 tensorwise, AdamW", "optim=adamw", "peers"),
     "torchao_muon": Contender("torchao FP8 tensorwise, Muon", "optim=muon", "peers"),
+    # Beside moe_7b's weights, gradients and state, 80 GB hold the activations of few sequences.
+    "grouped": Contender(
+        "compiled BF16, grouped GEMMs, AdamW", "optim=adamw train.micro_batch_size=4", "peers"
+    ),
     "trl_lora": Contender("TRL, Liger, LoRA", _SFT, "sft_peers", trains_all_weights=False),
     "trl_adafactor": Contender("TRL, Liger, Adafactor", _SFT, "sft_peers"),
     "trl_adamw_8bit": Contender("TRL, Liger, 8-bit AdamW", _SFT, "sft_peers"),
     "trl_adamw_fp8": Contender("TRL, Liger, AdamW with FP8 state", _SFT, "sft_peers"),
     "trl_adamw": Contender("TRL, Liger, AdamW", f"{_SFT} {_EVERY_THIRD}", "sft_peers"),
 }
-_PRETRAINING = tuple(name for name in CONTENDERS if not name.startswith("trl_"))
+_PRETRAINING = tuple(name for name in CONTENDERS if name != "grouped" and not name.startswith("trl_"))
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
 _QWEN3 = "model=qwen3_8b model.dtype=bf16 data=random"
 _CHATS = f"{_QWEN3} data.path=random:151936:600 train.seq_len=4096 train.batch_size=8"
 _LONG = f"{_QWEN3} data.path=random:151936 train.seq_len=32768 train.batch_size=1"
+_MOE = "model=moe_7b model.dtype=bf16 data=random train.seq_len=2048 train.batch_size=32"
 _WHOLE_CARD = "train.memory_limit_gib=78"  # of 80 GB
 WORKLOADS = {
     "7b": Workload("experiment=bench_7b", _PRETRAINING),
@@ -86,6 +91,9 @@ WORKLOADS = {
     "8b_chats": Workload(f"{_CHATS} {_WHOLE_CARD}", ("default", "trl_lora", "trl_adamw_fp8", "trl_adamw")),
     "8b_chats_40gb": Workload(f"{_CHATS} train.memory_limit_gib=40", ("default",)),
     "8b_32k": Workload(f"{_LONG} {_WHOLE_CARD}", ("default",)),
+    "moe_7b": Workload(f"{_MOE} {_WHOLE_CARD}", ("default", "grouped")),
+    "moe_7b_42gb": Workload(f"{_MOE} optim.expert_rank=256 train.memory_limit_gib=42", ("default",)),
+    "moe_30b": Workload("experiment=30b_a3b_80gb", ("default",)),
     "60m": Workload(f"model=llama_60m {_SHORT}", ("default", "bf16")),
     "130m": Workload(f"model=llama_130m {_SHORT}", ("default", "bf16")),
     "350m": Workload(f"model=llama_350m {_SHORT}", ("default", "bf16")),

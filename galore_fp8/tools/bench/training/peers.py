@@ -1,4 +1,4 @@
-"""Other libraries' training steps, each on transformers' Llama with SDPA."""
+"""Other libraries' training steps, each on transformers' own model with SDPA."""
 
 import dataclasses
 import importlib
@@ -106,8 +106,8 @@ class _Trainer:
     def make_optimizer(self) -> None:
         """Each group's "share" is its rate over `optim.lr`, and its decay a step is that of ours."""
         optim, params = self.config.optim, list(self.model.named_parameters())
-        matrices = [param for name, param in params if param.dim() == 2 and ".layers." in name]
-        tables = [param for name, param in params if param.dim() == 2 and ".layers." not in name]
+        matrices = [param for name, param in params if param.dim() > 1 and "_proj" in name]
+        tables = [param for name, param in params if param.dim() > 1 and "_proj" not in name]
         vectors = [param for _, param in params if param.dim() == 1]
         plain = [{"params": tables, "share": 1.0}, {"params": vectors, "share": 1.0, "weight_decay": 0.0}]
         adam: dict[str, Any] = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
@@ -161,8 +161,9 @@ def _model(name: str, sizes: dict[str, Any], device: torch.device, dtype: torch.
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{sizes['model_type']}")()
     config = transformers.AutoConfig.for_model(**sizes, use_cache=False)
+    experts = {"experts_implementation": "grouped_mm"} if "num_experts" in sizes else {}
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **experts)
     if name.startswith("torchao"):
         float8 = importlib.import_module("torchao.float8")
         recipe = float8.Float8LinearConfig.from_recipe_name("tensorwise")

@@ -15,6 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from galore_fp8.models import Architecture
+from galore_fp8.optim.projection import Projection
 from galore_fp8.tools.bench import BenchRow
 from galore_fp8.training.config import Config
 from galore_fp8.training.estimate import Sizes
@@ -27,11 +28,12 @@ _MARKER = "spin_kernel"
 # The first pattern that a kernel's name matches gives its family.
 _FAMILIES = {
     "attention": "sdpa|flash|fmha|attention|cudnn",
-    "layer GEMMs": "gemm|nvjet|cutlass|xmma|splitk",
+    "layer GEMMs": "gemm|nvjet|cutlass|xmma|splitk|grouped_product",
     "norm": "rms_norm",
     "swiglu": "swiglu",
     "rope": "rope_|qk_norm",
     "quantize": "quantize|widen",
+    "routing": "^gather_kernel|^weigh_|^combine_kernel|^inner_dot|^_product_kernel|topk|sort|softmax",
     "cross-entropy": "cross_entropy",
     "other": "",
 }
@@ -146,11 +148,13 @@ def floors(config: Config, model: Architecture, ceilings: Ceilings) -> dict[str,
     forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
     fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
     width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
-    matrices = [each for gemm in sizes.gemms for each in gemm]
+    top_k = model.num_experts_per_tok or 0
+    inner = top_k * (model.moe_intermediate_size or 0) or inner
+    matrices = [each for gemm in sizes.gemms for each in gemm] + top_k * sizes.experts  # that a token meets
     ranks = [each.width if config.optim.projected and each.basis_elements else 0 for each in matrices]
 
     # These are for one token in one layer.
-    gemms = 2 * (forwards + 1) * sizes.layer_matrices + 2 * sum(
+    gemms = 2 * (forwards + 1) * sum(each.rows * each.columns for each in matrices) + 2 * sum(
         rank * (each.rows + each.columns) if rank else each.rows * each.columns
         for rank, each in zip(ranks, matrices, strict=True)
     )
@@ -163,7 +167,8 @@ def floors(config: Config, model: Architecture, ceilings: Ceilings) -> dict[str,
     }
     least = {family: tokens * layers * size / ceilings.bytes_per_s for family, size in traffic.items()}
     copies = 2 + stream if train.reuse_weights else (forwards + 1) * train.micro_batches(1) * (1 + stream)
-    least["quantize"] += fp8 * layers * sizes.layer_matrices * copies / ceilings.bytes_per_s
+    stored = sum(each.rows * each.columns for each in _layer(sizes))
+    least["quantize"] += fp8 * layers * stored * copies / ceilings.bytes_per_s
     return least | {
         "layer GEMMs": tokens * layers * gemms / (ceilings.fp8_flops if fp8 else ceilings.bf16_flops),
         "attention": tokens * layers * attention / ceilings.bf16_flops,
@@ -173,11 +178,15 @@ def floors(config: Config, model: Architecture, ceilings: Ceilings) -> dict[str,
     }
 
 
+def _layer(sizes: Sizes) -> list[Projection]:
+    return [each for gemm in sizes.gemms for each in gemm] + (sizes.model.num_experts or 0) * sizes.experts
+
+
 def _optimizer_floor(sizes: Sizes, ceilings: Ceilings) -> float:
     """Weights and moments are read and written. Gradients are read for their norm, applied and zeroed."""
     held, optim = sizes.held, sizes.config.optim
     traffic = 2 * held["weights"] + 2 * held["moments"] + 3 * held["gradients"] + held["bases"]
-    low_rank = [each for gemm in sizes.gemms for each in gemm if each.basis_elements]
+    low_rank = [each for each in _layer(sizes) if each.basis_elements]
     layer = sum(2 * each.rows * each.columns * each.width for each in low_rank)
     flops = (1 if optim.projected else 2) * sizes.model.num_hidden_layers * layer
     return max(traffic / ceilings.bytes_per_s, flops / ceilings.bf16_flops)
