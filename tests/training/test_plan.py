@@ -86,6 +86,15 @@ def test_where_nothing_fits_it_names_the_least_change_that_does(given, limit, na
     assert gib(planned(*overrides, *advice)) < limit
 
 
+def test_the_papers_optimizer_is_advised_a_refresh_that_takes_projected_gradients():
+    overrides = [*LARGE, "optim=galore_paper", "train.memory_limit_gib=7.6"]
+    with pytest.raises(ValueError, match="too little") as caught:
+        planned(*overrides)
+    advice = str(caught.value).partition("it would fit with ")[2].split()
+    assert {"optim.gradient=projected", "optim.refresh=subspace"} <= set(advice)
+    assert gib(planned(*overrides, *advice)) < 7.6
+
+
 def test_where_no_change_fits_it_says_so():
     with pytest.raises(ValueError, match="a smaller model, or parallel=fsdp"):
         planned("train.memory_limit_gib=0.01")
