@@ -85,6 +85,8 @@ def remedy(config: Config, model: Architecture, ranks: int, gib: float) -> str:
     changes, chosen = least_change(config, model, ranks, gib), set(PLANNED_KEYS) - config.given().keys.keys()
     if changes is None:
         return _last_resort(config)
+    if (changes.keys() - chosen) & {"train.micro_batch_size", "train.grad_accum"}:
+        chosen.discard("train.batch_size")  # Without it, the global batch would shrink with them.
     return f"it would fit with {spell({key: value for key, value in changes.items() if key not in chosen})}"
 
 

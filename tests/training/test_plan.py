@@ -95,6 +95,15 @@ def test_the_papers_optimizer_is_advised_a_refresh_that_takes_projected_gradient
     assert gib(planned(*overrides, *advice)) < 7.6
 
 
+@pytest.mark.parametrize("given", ["train.micro_batch_size=16", "train.grad_accum=2"])
+def test_following_the_advice_keeps_the_global_batch(given):
+    overrides = ["model=llama_60m", "train.seq_len=4096", given, "train.memory_limit_gib=1.2"]
+    with pytest.raises(ValueError, match="too little") as caught:
+        planned(*overrides)
+    advice = str(caught.value).partition("it would fit with ")[2].split()
+    assert planned(*overrides, *advice).train.sequences(1) == 16
+
+
 def test_where_no_change_fits_it_says_so():
     with pytest.raises(ValueError, match="a smaller model, or parallel=fsdp"):
         planned("train.memory_limit_gib=0.01")
