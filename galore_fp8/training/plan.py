@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from galore_fp8.errors import TrainingError
+from galore_fp8.kernels.dispatch import supports_fp8
 from galore_fp8.models import Architecture
 from galore_fp8.training.config import Config, nest
-from galore_fp8.training.device import CONTEXT_GIB, GIB
+from galore_fp8.training.device import CONTEXT_GIB, GIB, choose_device
 from galore_fp8.training.estimate import Sizes, peak_bytes
 from galore_fp8.training.step import prefers_graph
 
@@ -43,9 +44,11 @@ def fit_to_memory(config: Config, model: Architecture, ranks: int) -> Config:
     """With the fastest of `PLANNED_KEYS` that `train.memory_limit_gib` holds, where the user gave none."""
     if (limit := config.train.memory_limit_gib) is None:
         return config
-    planned, gib = fastest(config, model, ranks, limit)
+    running = _as_it_runs(config)
+    planned, gib = fastest(running, model, ranks, limit)
+    planned = dataclasses.replace(planned, precision=config.precision)
     if gib > limit * _DOUBT:
-        advice = remedy(config, model, ranks, limit)
+        advice = remedy(running, model, ranks, limit)
         raise ValueError(
             f"train.memory_limit_gib={limit:g} is too little: this run needs {gib:.1f} GiB; {advice}"
         )
@@ -55,6 +58,13 @@ def fit_to_memory(config: Config, model: Architecture, ranks: int) -> Config:
         *(gib, limit, spell(differences(config, planned)) or "the settings as they are"),
     )
     return planned.given_by(config.given())
+
+
+def _as_it_runs(config: Config) -> Config:
+    """A card without FP8 kernels trains in BF16, whose activations are larger."""
+    if config.precision != "fp8" or supports_fp8(choose_device()):
+        return config
+    return dataclasses.replace(config, precision="bf16")
 
 
 def fastest(
@@ -117,7 +127,7 @@ def explain_out_of_memory(config: Config, model: Architecture, ranks: int) -> It
     try:
         yield
     except torch.OutOfMemoryError as error:
-        limit = config.train.memory_limit_gib
+        config, limit = _as_it_runs(config), config.train.memory_limit_gib
         where = "" if limit is None else f" under train.memory_limit_gib={limit:g}"
         room = _AFTER_FAILING * peak_bytes(Sizes(config, model), ranks) / GIB
         if torch.cuda.is_available():

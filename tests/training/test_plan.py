@@ -6,7 +6,7 @@ import torch
 
 from galore_fp8.cli.config import load_config
 from galore_fp8.errors import TrainingError
-from galore_fp8.training import loop, resume
+from galore_fp8.training import loop, plan, resume
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.estimate import estimate, model_without_data
 from galore_fp8.training.folder import read_run
@@ -59,6 +59,15 @@ def test_what_the_user_gave_stays(given):
     asked, config = load_config(overrides), planned(*overrides)
     assert config.given() == asked.given() and asked.given().keys.items() <= config.flat().items()
     assert config.train.sequences(1) == asked.train.sequences(1)
+
+
+def test_a_card_without_fp8_gets_the_plan_of_bf16(monkeypatch):
+    overrides = ["experiment=bench_1b", "train.memory_limit_gib=21"]
+    in_fp8, in_bf16 = planned(*overrides), planned(*overrides, "precision=bf16")
+    monkeypatch.setattr(plan, "supports_fp8", lambda device: False)
+    config = planned(*overrides)
+    assert differences(config, in_bf16) == {"precision": "bf16"} != differences(in_fp8, in_bf16)
+    assert config.given() == in_fp8.given()
 
 
 def test_ranks_share_the_batch_and_under_fsdp_the_memory():
