@@ -157,8 +157,13 @@ def _print_choices(overrides: list[str], config_dir: str | None, width: int, car
     kept.append(f"train.memory_limit_gib={limit}")
     rows = [["with", "GiB", "fits", "micro-batch", "recomputes"]]
     for choice in choices:
-        asked = load_config([*kept, *choice.split()], config_dir)
-        config, gib = plan.fastest(asked, model_without_data(asked), 1, limit)
+        try:
+            asked = load_config([*kept, *choice.split()], config_dir)
+            config, gib = plan.fastest(asked, model_without_data(asked), 1, limit)
+        except ValueError:
+            if "optim.gradient=momentum" in choice:  # Experts, FSDP and Adam's rules do not take it.
+                continue
+            raise
         fits, recomputes = (
             "yes" if x else "no" for x in (gib <= limit, config.model.activation_checkpointing)
         )

@@ -153,3 +153,10 @@ def test_it_says_which_presets_and_ranks_fit_a_card(capsys):
     for choice, peak, fits in rows[5:]:
         expected = total("experiment=bench_7b", *choice.split(), limit) / 2**30
         assert float(peak) == round(expected, 1) and fits == "yes"
+
+
+@pytest.mark.parametrize("given", ["model=moe_tiny", "parallel=fsdp", "optim.rule=adam"])
+def test_the_choices_for_a_card_leave_out_the_one_that_is_refused(given, capsys):
+    assert main(["estimate", given, "--card", "8"]) == 0
+    rows = re.findall(r"^optim=.*", capsys.readouterr().out, re.MULTILINE)
+    assert len(rows) == 6 and not any("momentum" in row for row in rows)
