@@ -152,6 +152,7 @@ def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
         )
     options["allow_tf32"] &= config.precision != "fp32"
     own = {name: options.pop(name) for name in ("rank", "scale")}
+    lean = options.pop("lean")  # not for routers, nor for AdamW's matrices, which have no rank either
     if own["rank"] is None and config.model.dtype == "8bit":
         own |= {
             "rank": "full",
@@ -160,7 +161,7 @@ def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
         }  # AdamW too, by way of the step that can write codes.
     groups: list[dict[str, Any]] = [
         {"params": [], **own},
-        {"params": []},
+        {"params": [], "lean": lean},
         {"params": [], "weight_decay": 0.0},
         # At the embedding's rate, a router's first steps would send every token to the same few experts.
         {"params": [], "scale": config.optim.router_scale},

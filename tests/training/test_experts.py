@@ -9,6 +9,7 @@ import transformers
 from galore_fp8.cli.config import load_config
 from galore_fp8.models.hf import open_pretrained
 from galore_fp8.ops.weight import Role
+from galore_fp8.optim.lean import LeanBucket
 from galore_fp8.tools.export import export_run
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.checkpoint.state import restore
@@ -130,6 +131,14 @@ def test_the_router_is_fp32_on_plain_adamw_and_idle_experts_are_counted():
     assert all(x.float().isfinite().all() for x in local_state(run).values())
     router = run.model.get_parameter("model.layers.0.mlp.gate.weight")
     assert router.dtype == torch.float32 and run.optimizer.homes[router].bucket in run.optimizer.plain_buckets
+
+
+@pytest.mark.parametrize("method", ["galore", "adamw"])
+def test_only_the_embedding_and_the_head_are_lean(method):
+    run = small_run(MIXTURE | {"optim.method": method, "optim.lean": True})
+    homes = run.optimizer.homes
+    lean = {w.role for w in run.model.weights() if isinstance(homes[w.param].bucket, LeanBucket)}
+    assert lean == {Role.EMBEDDING, Role.HEAD}
 
 
 @pytest.mark.parametrize(
