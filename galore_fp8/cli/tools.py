@@ -19,10 +19,13 @@ from galore_fp8.training.config import Config, nest
 from galore_fp8.training.folder import RECORD, read_run
 
 if TYPE_CHECKING:
+    from galore_fp8.training.estimate import Sizes
     from galore_fp8.training.parallel import World
 
 # For smoke it stands in for the tokenizer's size, which only reading the data would tell.
 _USUAL_VOCABULARY = 32_000
+# GB/s, by the number of GPUs: NVLink within a node, and a network between nodes.
+_USUAL_BANDWIDTHS = {1: math.inf, 8: 200.0, 64: 25.0}
 _SOURCE_KEYS = (
     "path", "text_column", "columns", "encoding", "strict", "sample_by", "name", "revision", "streaming",
 )  # fmt: skip
@@ -107,12 +110,17 @@ def _collectives(world: "World") -> tuple[str, list[str]]:
 
 
 def estimate(argv: list[str]) -> int:
-    about = "Print the peak GPU memory of a run by part. It needs no GPU, and reads no data."
+    about = "Predict a run's peak GPU memory by part, and its step. It needs no GPU, and reads no data."
     parser = _parser_of_settings("estimate", about)
     parser.add_argument(
         "--card", type=float, metavar="GIB", help="also list the presets and ranks that fit it"
     )
+    parser.add_argument(
+        "--bandwidth", type=float, metavar="GB/S", help="between GPUs, as `make smoke NPROC=n` prints it"
+    )
     arguments = parser.parse_intermixed_args(argv)
+    if arguments.bandwidth is not None and not 0 < arguments.bandwidth < math.inf:
+        raise ValueError(f"--bandwidth must be above 0, not {arguments.bandwidth:g}")
     asked = load_config(arguments.overrides, arguments.config_dir)
 
     from galore_fp8.training import estimate as memory
@@ -122,9 +130,9 @@ def estimate(argv: list[str]) -> int:
     model, limit = memory.model_without_data(asked), asked.train.memory_limit_gib
     config = asked if limit is None else plan.fastest(asked, model, 1, limit)[0]
     parts = memory.estimate(config, model)
-    total, parameters = sum(parts.values()), memory.Sizes(config, model).parameters
+    total, sizes = sum(parts.values()), memory.Sizes(config, model)
     tokens = f"{config.train.micro_batch_size} × {config.train.seq_len}"
-    print(f"{parameters:,} parameters, {tokens} tokens at a time, on one GPU\n")
+    print(f"{sizes.parameters:,} parameters, {tokens} tokens at a time, on one GPU\n")
     for part, size in (parts | {"peak reserved": total}).items():
         print(f"{part:30}{size / GIB:8.2f} GiB")
     print("\nThe CUDA context comes on top of what torch reserves.")
@@ -135,9 +143,26 @@ def estimate(argv: list[str]) -> int:
         print(f"The limit chooses {plan.spell(chosen)}")
     if limit is not None and total > limit * GIB:
         print(f"This is above train.memory_limit_gib={limit:g}; {plan.remedy(asked, model, 1, limit)}.")
+    _print_predictions(sizes, arguments.bandwidth)
     if arguments.card is not None:
         _print_choices(arguments.overrides, arguments.config_dir, model.hidden_size, arguments.card)
     return 0
+
+
+def _print_predictions(sizes: "Sizes", bandwidth: float | None) -> None:
+    from galore_fp8.training.prediction import predict
+
+    rows = [["GPUs", "tokens a step", "GB sent by each", "at GB/s", "step", "tokens/s"]]
+    for ranks, usual in _USUAL_BANDWIDTHS.items():
+        speed = bandwidth or usual
+        tokens, sent, quickest, slowest = predict(sizes, ranks, speed * 1e9)
+        times = dict.fromkeys(map(format_seconds, (quickest, slowest)))
+        rates = dict.fromkeys(f"{float(f'{tokens / seconds:.2g}'):,.0f}" for seconds in (slowest, quickest))
+        wire = [f"{sent / 1e9:.2f}", f"{speed:g}"] if ranks > 1 else ["", ""]
+        rows.append([str(ranks), f"{tokens:,}", *wire, " to ".join(times), " to ".join(rates)])
+    print(f"\nA prediction, not a measurement, for H200s under parallel={sizes.config.parallel.strategy}:")
+    print(format_table(rows, 0))
+    print("The quicker figure hides all sending behind the work, the slower none. Small models take longer.")
 
 
 def _print_choices(overrides: list[str], config_dir: str | None, width: int, card_gib: float) -> None:

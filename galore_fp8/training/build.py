@@ -138,8 +138,7 @@ def _strategy(config: Config, world: World, model: Decoder, precision: str) -> P
     if config.parallel.strategy == "ddp":
         return (DataParallel if world.launched else Parallel)(world, model, config.train.reuse_weights)
     optim = config.optim
-    proj_type = None if optim.method == "adamw" else "std" if optim.rank == "full" else optim.proj_type
-    return FullySharded(world, model, fp8=precision == "fp8", proj_type=proj_type)
+    return FullySharded(world, model, fp8=precision == "fp8", proj_type=optim.cut_by)
 
 
 def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:

@@ -151,6 +151,11 @@ class OptimConfig(Options):
         return self.method == "galore" and (self.gradient == "projected" or self.rank == "full")
 
     @property
+    def cut_by(self) -> str | None:
+        """The `proj_type` that FSDP's cuts must suit, if any."""
+        return None if self.method == "adamw" else "std" if self.rank == "full" else self.proj_type
+
+    @property
     def router_scale(self) -> float:
         """The `scale` at which AdamW moves each entry about as far as the matrices' rule does."""
         return self.scale * (1 if self.method == "adamw" or self.rule == "adam" else self.orthogonal_rms)

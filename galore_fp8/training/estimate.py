@@ -65,6 +65,7 @@ class Sizes:
             outline.model.layers[0],
         )
         assert isinstance(block, Block)
+        self.weights = weights
         self.parameters = sum(weight.shape.numel() for weight in weights)
         footprint = self.optimizer.footprint()
         self.held = {"weights": sum(weight.nbytes for weight in weights)}
@@ -87,6 +88,10 @@ class Sizes:
     @property
     def reuses_weights(self) -> bool:
         return self.config.train.reuse_weights and not self.sharded
+
+    @property
+    def orthogonalises(self) -> bool:
+        return self.config.optim.method == "galore" and RULES[self.config.optim.rule].orthogonalises
 
     def under(self, config: Config) -> "Sizes":
         """For a config with the same weights and optimizer."""

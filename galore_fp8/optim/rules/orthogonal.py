@@ -25,6 +25,7 @@ class OrthogonalMomentum(Rule):
 
     # Products with an r × r result fill a GPU only several at a time.
     chunk_elements = 3 * 2**25
+    orthogonalises = True
     coded: CodedMomentum | None = None
 
     def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
@@ -98,13 +99,24 @@ def orthogonalize(stack: Tensor, shard: Shard | None = None, team: Team | None =
     wide = stack.shape[1] < stack.shape[2] if shard is None else shard.dim == 1
     spare = torch.empty_like(stack)
     with torch.autocast(stack.device.type, enabled=False):
-        for rounds in _SMALL_ROUNDS if stack.shape[1 if wide else 2] < _SMALL_RANK else _ROUNDS:
+        for rounds in runs_of_rounds(stack.shape[1 if wide else 2]):
             gram = symmetric_product(*((stack, stack.mT) if wide else (stack.mT, stack)))
             find_factor = functools.partial(_newton_schulz_factor, rounds=rounds)
             factor = find_factor(gram) if team is None else team.divide(find_factor, gram, summed=True)
             torch.bmm(*((factor.mT, stack) if wide else (stack, factor)), out=spare)
             stack, spare = spare, stack
     return stack
+
+
+def runs_of_rounds(rank: int) -> tuple[int, ...]:
+    """The rounds that `orthogonalize` takes on each of its Gram matrices."""
+    return _SMALL_ROUNDS if rank < _SMALL_RANK else _ROUNDS
+
+
+def newton_schulz_flops(rows: int, columns: int) -> int:
+    """Of `orthogonalize`, where a symmetric product costs half."""
+    rank, length = sorted((rows, columns))
+    return sum(rank**2 * (3 * length + (4 * rounds - 3) * rank) for rounds in runs_of_rounds(rank))
 
 
 def _newton_schulz_factor(gram: Tensor, rounds: int) -> Tensor:

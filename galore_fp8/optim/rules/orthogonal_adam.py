@@ -16,6 +16,7 @@ from galore_fp8.optim.rules.rule import Step
 
 class OrthogonalAdam(Adam):
     chunk_elements = OrthogonalMomentum.chunk_elements
+    orthogonalises = True
     workspace = staticmethod(OrthogonalMomentum.workspace)
 
     def rate_factor(self, step: Step) -> float:

@@ -102,6 +102,7 @@ class Rule(abc.ABC):
 
     # How many elements `direction` may be given at once: fewer, the more temporaries it makes.
     chunk_elements = 2**25
+    orthogonalises = False
 
     def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
         """Allocate the state, as zeros. One BF16 moment is as small as Adam's two in 8 bits."""

@@ -28,6 +28,20 @@ logger = logging.getLogger(__name__)
 
 # Gradients on their way. Each holds a whole matrix's memory, and hides behind the GEMMs that follow it.
 _IN_FLIGHT = 3
+UNCUT = (Role.OTHER, Role.ROUTER)
+
+
+def cut_dim(weight: Weight, proj_type: str | None) -> int:
+    return int(
+        weight.role is Role.MATRIX and proj_type is not None and side_of(weight.shape, proj_type) == "left"
+    )
+
+
+def may_travel_in_fp8(weight: Weight, dim: int, ranks: int) -> bool:
+    """Whether it is a matrix whose shards are whole blocks, and that is not in 8 bits already."""
+    if weight.role is not Role.MATRIX or weight.coded:
+        return False
+    return weight.shape[dim] % (BLOCK * ranks) == weight.shape[1 - dim] % BLOCK == 0
 
 
 class FullySharded(DataParallel):
@@ -53,12 +67,9 @@ class FullySharded(DataParallel):
         }
         self._parts: dict[int | None, list[_RankShard]] = {}
         for weight in model.weights():
-            if weight.role not in (Role.OTHER, Role.ROUTER):
-                is_matrix, layer = weight.role is Role.MATRIX, layer_of.get(id(weight.param))
-                by_columns = (
-                    is_matrix and proj_type is not None and side_of(weight.shape, proj_type) == "left"
-                )
-                weight.shard = part = self._cut(weight, int(by_columns), layer, fp8 and is_matrix)
+            if weight.role not in UNCUT:
+                layer = layer_of.get(id(weight.param))
+                weight.shard = part = self._cut(weight, cut_dim(weight, proj_type), layer, fp8)
                 self._parts.setdefault(layer, []).append(part)
         self._layer: int | None = None
         self._scattering: deque[tuple[Any, Tensor, Tensor, Tensor]] = deque()
@@ -86,7 +97,7 @@ class FullySharded(DataParallel):
             )
         lengths = [unit * (units // ranks + (each < units % ranks)) for each in range(ranks)]
         lengths[-1] -= units * unit - size
-        in_fp8 = fp8 and not weight.coded and size % (BLOCK * ranks) == weight.shape[1 - dim] % BLOCK == 0
+        in_fp8 = fp8 and may_travel_in_fp8(weight, dim, ranks)
         place = (weight.shape, dim, sum(lengths[:rank]), lengths[rank])
         return _RankShard(*place, self, weight, lengths, layer, in_fp8)
 

@@ -9,8 +9,10 @@ from galore_fp8.cli.main import main
 from galore_fp8.tools.bench.timing import speed
 from galore_fp8.tools.bench.training import ours, peers, results
 from galore_fp8.tools.bench.training.jobs import CONTENDERS, WORKLOADS, Job, measure_jobs
-from galore_fp8.tools.bench.training.profile import Ceilings, breakdown, floors
+from galore_fp8.tools.bench.training.profile import breakdown
 from galore_fp8.training.build import build, model_config, outline_model
+from galore_fp8.training.estimate import Sizes
+from galore_fp8.training.floors import Ceilings, floors
 from galore_fp8.training.step import Stepper
 from tests.support.runs import small_config
 
@@ -108,7 +110,7 @@ def test_kernels_are_told_apart_by_name_and_by_place():
 def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
     config = job("7b:muon").config
     model = model_config(config, 32000)
-    least = floors(config, model, Ceilings(1.0, 1.0, 1.0))
+    least = floors(Sizes(config, model), Ceilings(1.0, 1.0, 1.0))
     assert least["layer GEMMs"] + least["head GEMMs"] == 32768 * outline_model(
         config, model, "fp8"
     ).flops_per_token(0)
@@ -117,7 +119,7 @@ def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
 def test_those_of_a_mixture_count_the_experts_that_a_token_meets():
     config = job("moe_7b:muon").config
     model = model_config(config, 32000)
-    least, routers = floors(config, model, Ceilings(1.0, 1.0, 1.0)), 6 * 16 * 64 * 2048
+    least, routers = floors(Sizes(config, model), Ceilings(1.0, 1.0, 1.0)), 6 * 16 * 64 * 2048
     counted = outline_model(config, model, "fp8").flops_per_token(0) - routers
     assert least["layer GEMMs"] + least["head GEMMs"] == 65536 * counted
     assert counted == 6 * 2048 * (16 * (4 * 2048 + 8 * 3 * 1024) + 32000)

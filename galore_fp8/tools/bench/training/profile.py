@@ -1,24 +1,19 @@
-"""Where the GPU's time goes in one step of ours, by family of kernels, and the least that each could take.
-
-That floor is the family's arithmetic or traffic over a measured ceiling.
-"""
+"""Where the GPU's time goes in one step of ours, by family of kernels, beside each family's floor."""
 
 import itertools
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from galore_fp8.models import Architecture
-from galore_fp8.optim.projection import Projection
 from galore_fp8.tools.bench import BenchRow
-from galore_fp8.training.config import Config
 from galore_fp8.training.estimate import Sizes
+from galore_fp8.training.floors import Ceilings, floors
 from galore_fp8.training.step import Stepper
 
 _TOP = 30
@@ -63,7 +58,7 @@ def profile_step(stepper: Stepper, step: int, step_seconds: float) -> dict[str, 
     kernels = [(event.name, event.time_range.elapsed_us() / 1e6) for event in events]
 
     ceilings = measure_ceilings(run.world.device)
-    least = floors(run.config, run.model_config, ceilings)
+    least = floors(Sizes(run.config, run.model_config), ceilings)
     if run.config.data.mask_documents:  # That floor is for one document a sequence.
         del least["attention"]
     return breakdown(kernels, step_seconds, least) | {"ceilings": ceilings._asdict()}
@@ -108,14 +103,6 @@ def _families(names: list[str]) -> list[str]:
     return families
 
 
-class Ceilings(NamedTuple):
-    """cuBLAS on 8192³, in FP8 with one scale a tensor and fast accumulation; and a copy on the device."""
-
-    fp8_flops: float
-    bf16_flops: float
-    bytes_per_s: float
-
-
 def measure_ceilings(device: torch.device) -> Ceilings:
     a, b = torch.randn(2, _SIDE, _SIDE, device=device, dtype=torch.bfloat16)
     copy, one = torch.empty_like(a), torch.ones((), device=device)
@@ -136,57 +123,3 @@ def _seconds(call: Callable[[], object]) -> float:
         call()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / _CALLS
-
-
-def floors(config: Config, model: Architecture, ceilings: Ceilings) -> dict[str, float]:
-    """Seconds of one plain step on one GPU.
-
-    Traffic counts each input read once and each output written once, in one layout and without scales.
-    """
-    sizes, train = Sizes(config, model), config.train
-    tokens, layers = train.sequences(1) * train.seq_len, model.num_hidden_layers
-    forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
-    fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
-    width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
-    top_k = model.num_experts_per_tok or 0
-    inner = top_k * (model.moe_intermediate_size or 0) or inner
-    matrices = [each for gemm in sizes.gemms for each in gemm] + top_k * sizes.experts  # that a token meets
-    ranks = [each.width if config.optim.projected and each.basis_elements else 0 for each in matrices]
-
-    # These are for one token in one layer.
-    gemms = 2 * (forwards + 1) * sum(each.rows * each.columns for each in matrices) + 2 * sum(
-        rank * (each.rows + each.columns) if rank else each.rows * each.columns
-        for rank, each in zip(ranks, matrices, strict=True)
-    )
-    attention = (2 * forwards + 5) * queries * train.seq_len  # causal, with the scores formed again
-    traffic = {
-        "norm": 2 * width * (forwards * (2 * stream + 2 + operand) + 3 * stream + 2),
-        "swiglu": inner * (forwards * (4 + operand + 2 * fp8) + 2 + 5 * operand),
-        "rope": forwards * 4 * (queries + keys) + (2 + operand) * (queries + 2 * keys),
-        "quantize": fp8 * (3 * (forwards * queries + sum(ranks)) + (stream + 1) * width),
-    }
-    least = {family: tokens * layers * size / ceilings.bytes_per_s for family, size in traffic.items()}
-    copies = 2 + stream if train.reuse_weights else (forwards + 1) * train.micro_batches(1) * (1 + stream)
-    stored = sum(each.rows * each.columns for each in _layer(sizes))
-    least["quantize"] += fp8 * layers * stored * copies / ceilings.bytes_per_s
-    return least | {
-        "layer GEMMs": tokens * layers * gemms / (ceilings.fp8_flops if fp8 else ceilings.bf16_flops),
-        "attention": tokens * layers * attention / ceilings.bf16_flops,
-        "head GEMMs": tokens * 6 * width * model.vocab_size / ceilings.bf16_flops,
-        "cross-entropy": tokens * 4 * model.vocab_size / ceilings.bytes_per_s,
-        "optimizer": _optimizer_floor(sizes, ceilings),
-    }
-
-
-def _layer(sizes: Sizes) -> list[Projection]:
-    return [each for gemm in sizes.gemms for each in gemm] + (sizes.model.num_experts or 0) * sizes.experts
-
-
-def _optimizer_floor(sizes: Sizes, ceilings: Ceilings) -> float:
-    """Weights and moments are read and written. Gradients are read for their norm, applied and zeroed."""
-    held, optim = sizes.held, sizes.config.optim
-    traffic = 2 * held["weights"] + 2 * held["moments"] + 3 * held["gradients"] + held["bases"]
-    low_rank = [each for each in _layer(sizes) if each.basis_elements]
-    layer = sum(2 * each.rows * each.columns * each.width for each in low_rank)
-    flops = (1 if optim.projected else 2) * sizes.model.num_hidden_layers * layer
-    return max(traffic / ceilings.bytes_per_s, flops / ceilings.bf16_flops)
