@@ -37,6 +37,7 @@ BENCHMARKS = {
     "gemm": ("fp8", "the dense FP8 GEMM"),
     "weight_gradient": ("fp8", "the weight gradient's FP8 GEMM"),
     "grouped": ("fp8", "the masked, offset and contiguous grouped GEMMs"),
+    "overlap": ("overlap", "the dense GEMM while another kernel holds SMs, as a collective's does"),
     "quantize": ("fp8", "the quantizers, against a device copy"),
     "experts": ("fp8", "GroupedFP8Linear, forward and backward"),
     "galore_step": ("optimizer", "galore_adam_step over ranks and dtypes"),

@@ -24,6 +24,7 @@ class Tier(enum.IntEnum):
 
 
 _forced: Tier | None = None
+_spared = 0
 
 
 def tier(device: torch.device) -> Tier:
@@ -71,6 +72,25 @@ def describe_paths(device: torch.device) -> dict[str, str]:
 def multiprocessors(device: torch.device) -> int:
     """The number of SMs; an H100's where kernels are only compiled or interpreted."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+
+
+def free_multiprocessors(device: torch.device) -> int:
+    """The SMs that a persistent kernel may count on."""
+    return max(1, multiprocessors(device) - _spared)
+
+
+@contextlib.contextmanager
+def sparing_multiprocessors(count: int) -> Iterator[None]:
+    """Leave SMs to another stream's kernels. Holds for all threads, backward's too.
+
+    A persistent kernel's programs have fixed shares, so it takes twice as long if one must wait for its SM.
+    """
+    global _spared
+    previous, _spared = _spared, count
+    try:
+        yield
+    finally:
+        _spared = previous
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from galore_fp8.kernels.dispatch import Tier, multiprocessors, opaque, tier
+from galore_fp8.kernels.dispatch import Tier, free_multiprocessors, opaque, tier
 from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, ROW_BLOCK, SQUARE_BLOCK, Quantized, dequantize
 from galore_fp8.kernels.gemm.portable import launch_portable
 from galore_fp8.kernels.gemm.schedule import Layout, Problem, Tiling, choose_tiling, first_launch_rows
@@ -111,7 +111,8 @@ def _gemm(
 ) -> None:
     operands = (a_data, b_data, a_scale, b_scale, out)
     looks = [(x.shape, x.stride(), x.data_ptr() % 16) for x in operands]
-    key = (tier(out.device), out.device, out.dtype, layout, b_block, accumulate, group_rows, *looks)
+    card = (out.device, tier(out.device), free_multiprocessors(out.device))
+    key = (*card, out.dtype, layout, b_block, accumulate, group_rows, *looks)
     if (repeat := _planned.get(key)) is not None:
         repeat(*operands)
         return
@@ -132,7 +133,7 @@ def _solve(problem: Problem, group_rows: int) -> Launch | None:
         gemm_reference(problem)
         return None
     M, N, K, _, _ = problem.sizes
-    row_scaled, processors = b.block == ROW_BLOCK, multiprocessors(out.device)
+    row_scaled, processors = b.block == ROW_BLOCK, free_multiprocessors(out.device)
     first = first_launch_rows(M, N, K, row_scaled, processors) if problem.layout == "dense" else M
     if first == M:
         return _run(problem, group_rows)
@@ -147,7 +148,7 @@ def _run(problem: Problem, group_rows: int) -> Launch | None:
     M, N, K, _, matrices = problem.sizes
     groups = max(out.shape[0], matrices)
     depth = K // groups if layout == "depth" else K
-    row_scaled, processors = problem.b.block == ROW_BLOCK, multiprocessors(out.device)
+    row_scaled, processors = problem.b.block == ROW_BLOCK, free_multiprocessors(out.device)
     tiling, splits = choose_tiling(
         max(group_rows, 1), N, depth, groups, row_scaled, processors, layout == "dense"
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from galore_fp8.kernels.dispatch import multiprocessors
+from galore_fp8.kernels.dispatch import free_multiprocessors
 from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, Quantized
 from galore_fp8.kernels.gemm.hopper import fp8_gemm_hopper
 from galore_fp8.kernels.gemm.schedule import Problem, Tiling
@@ -63,7 +63,7 @@ def launch_hopper(problem: Problem, tiling: Tiling) -> Launch | None:
     if _is_aligned(out) and N * out.itemsize % 16 == 0:
         out_map = _matrix_map(out, (out.shape[0] - 1) * out_rows + M, 64)
     most_tiles = spans * ceil_div(M, tiling.rows) * ceil_div(N, tiling.columns)
-    programs = min(most_tiles, multiprocessors(out.device))
+    programs = min(most_tiles, free_multiprocessors(out.device))
     if problem.layout == "dense":  # as few as need no further wave: idle SMs leave their power to the others
         programs = ceil_div(most_tiles, ceil_div(most_tiles, programs))
     plan = _plan(

@@ -1,6 +1,6 @@
 """The blockwise FP8 GEMM in plain Triton, for FP8 cards other than Hopper. It takes any strides."""
 
-from galore_fp8.kernels.dispatch import multiprocessors
+from galore_fp8.kernels.dispatch import free_multiprocessors
 from galore_fp8.kernels.gemm.schedule import Problem, span_at, span_count, span_tiles, tile_at
 from galore_fp8.kernels.language import ceil_div, tl, triton
 
@@ -11,7 +11,7 @@ def launch_portable(problem: Problem) -> None:
     a, b, out = problem.a, problem.b, problem.out
     M, N, _, spans, _ = problem.sizes
     most_tiles = spans * ceil_div(M, TILE_M) * ceil_div(N, TILE_N)
-    fp8_gemm_portable[(min(most_tiles, 2 * multiprocessors(out.device)),)](
+    fp8_gemm_portable[(min(most_tiles, 2 * free_multiprocessors(out.device)),)](
         *((x, *x.stride()) for x in (a.data, a.scale, b.data, b.scale, out)),
         problem.bounds, problem.owners, *problem.sizes,
         LAYOUT=problem.layout, B_BLOCK=b.block[0], ACCUMULATE=problem.accumulate, ZERO_REST=problem.zero_rest,

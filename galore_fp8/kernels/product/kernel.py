@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels import stacks
-from galore_fp8.kernels.dispatch import multiprocessors
+from galore_fp8.kernels.dispatch import free_multiprocessors
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.product.operands import AlignedOperand, truncate_to_tf32
 from galore_fp8.kernels.product.tiles import Tiles
@@ -287,7 +287,7 @@ def launch_product(
         table, aligned = stacks.device_table(offsets, out.device), stacks.all_aligned(offsets)
     programs = count * ceil_div(M, tiles.rows) * ceil_div(N, tiles.columns)
     if tiles.resident:
-        programs = min(programs, tiles.resident * multiprocessors(out.device))
+        programs = min(programs, tiles.resident * free_multiprocessors(out.device))
     terms = (extra.matrices[0], extra.row_scale, extra.column_scale) if extra else (None, None, None)
     sums = {torch.float32: tl.float32, torch.float16: tl.float16, torch.int32: tl.int32}[accumulator]
     _product_kernel[programs, tiles.splits](

@@ -82,8 +82,8 @@ def _compare_graphs(contenders: Mapping[str, Call], device: torch.device, rounds
     def evict() -> None:
         filler.sum(1)
 
-    eviction = _Graph([evict], MOST_REPEATS)
-    graphs = {name: _Graph([evict, call], _repeats(call)) for name, call in contenders.items()}
+    eviction = Graph([evict], MOST_REPEATS)
+    graphs = {name: Graph([evict, call], _repeats(call)) for name, call in contenders.items()}
     order, shuffle = [eviction, *graphs.values()], random.Random(0).shuffle
     for _ in range(rounds):
         shuffle(order)
@@ -110,7 +110,7 @@ def _events_around(call: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     return start, end
 
 
-class _Graph:
+class Graph:
     """`calls`, repeated, as one CUDA graph."""
 
     def __init__(self, calls: list[Call], repeats: int) -> None:
@@ -128,6 +128,12 @@ class _Graph:
 
     def sample(self) -> None:
         self.samples.append(_events_around(self.graph.replay))
+
+    def once(self) -> float:
+        """The seconds of the calls in one more replay, which it waits for."""
+        start, end = _events_around(self.graph.replay)
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / self.repeats
 
     def seconds(self) -> float:
         return median(start.elapsed_time(end) for start, end in self.samples) / 1e3 / self.repeats

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from galore_fp8.kernels.dispatch import sparing_multiprocessors
 from galore_fp8.ops.weight import Role, Weight
 from galore_fp8.optim.bases import Bases, BasisRequest, find_bases
 from galore_fp8.optim.optimizer import GaLoreAdamW
@@ -38,7 +39,7 @@ class DataParallel(Parallel):
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         try:
-            with super().step():
+            with super().step(), contextlib.ExitStack() as self._while_sending:
                 yield
             self._finish()
         finally:
@@ -49,6 +50,7 @@ class DataParallel(Parallel):
         self.model.after_layer_backward = self._send_layer
 
     def _send_layer(self, index: int) -> None:
+        self._while_sending.enter_context(sparing_multiprocessors(self.world.collective_sms))
         self._send([*self._head, *map(Weight.of, self.model.model.layers[index].parameters())])
 
     def _send(self, weights: Iterable[Weight]) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from galore_fp8.kernels.dispatch import sparing_multiprocessors
 from galore_fp8.kernels.fp8.coded import CodedMatrix
 from galore_fp8.kernels.fp8.quantize import quantize
 from galore_fp8.kernels.fp8.quantized import BLOCK, E4M3, SQUARE_BLOCK
@@ -109,7 +110,8 @@ class FullySharded(DataParallel):
         for part in self._parts[None]:
             part.request()
         try:
-            yield
+            with sparing_multiprocessors(self.world.collective_sms):
+                yield
             self.receive_gradients(0)
         finally:
             self._layer = None

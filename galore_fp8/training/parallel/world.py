@@ -26,6 +26,8 @@ T = TypeVar("T")
 # One rank may tokenize a corpus for hours while the others wait. A dead one still closes its sockets.
 _PATIENCE = timedelta(days=2)
 _LEAVE_SECONDS = 20
+# For NCCL's kernels. A GEMM that spares them takes 1.08 times as long, and 1.2 times for the most.
+_COLLECTIVE_SMS, _MOST_COLLECTIVE_SMS = 16, 32
 _NAME_THE_INTERFACE = "set GLOO_SOCKET_IFNAME to the network interface that joins the nodes"
 
 
@@ -75,6 +77,7 @@ class World:
         steps: The channel for what is said every step.
         setup: The channel for waits that may be long.
         saves: The channel of the thread that writes checkpoints.
+        collective_sms: The SMs that a collective may hold while other kernels run.
     """
 
     device: torch.device
@@ -84,6 +87,7 @@ class World:
     steps: Channel = Channel()
     setup: Channel = Channel()
     saves: Channel = Channel()
+    collective_sms: int = 0
 
     @property
     def is_main(self) -> bool:
@@ -145,6 +149,7 @@ def _join_launched(size: int, timeout: timedelta) -> World:
     on_cpu = device.type == "cpu"
     _check_environment(size, on_cpu)
     backend = "gloo" if on_cpu or on_node > cards else "nccl"  # NCCL refuses two ranks on one card.
+    sms = limit_nccl() if backend == "nccl" and size > 1 else 0
     try:
         state = PartialState(cpu=on_cpu, backend=backend, timeout=timeout)
         atexit.register(_leave)
@@ -158,8 +163,16 @@ def _join_launched(size: int, timeout: timedelta) -> World:
     logger.info("ranks: %d, joined by %s", size, backend)
     if backend == "gloo" and not on_cpu:
         logger.warning("%d ranks share %d visible GPU(s), which is slower than one on each", on_node, cards)
-    channels = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # every rank is a member
-    return World(device, state.process_index, size, True, *channels)
+    steps, setup, saves = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # All are members.
+    return World(device, state.process_index, size, True, steps, setup, saves, sms)
+
+
+def limit_nccl() -> int:
+    """Bound the SMs of NCCL's kernels, unless the user has. Returns how many to leave them."""
+    limit = os.environ.setdefault("NCCL_MAX_CTAS", str(_COLLECTIVE_SMS))
+    if not limit.isdecimal():
+        raise ValueError(f"NCCL_MAX_CTAS must be a whole number, not {limit!r}")
+    return min(int(limit), _MOST_COLLECTIVE_SMS)
 
 
 def _check_environment(size: int, on_cpu: bool) -> None:

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from galore_fp8.kernels.dispatch import sparing_multiprocessors
 from galore_fp8.kernels.fp8.quantize import quantize
 from galore_fp8.kernels.fp8.quantized import Quantized
 from galore_fp8.kernels.gemm import blockwise
@@ -47,6 +48,13 @@ def check(a, b, dtype=BF16):
 @pytest.mark.parametrize("sizes", EDGES + WIDTHS, ids=str)
 def test_any_size(gemm_device, block, sizes):
     check(*operands(*sizes, gemm_device, block))
+
+
+@pytest.mark.parametrize("spared", [16, 1000])
+def test_with_sms_spared(gemm_device, spared):
+    a, b = operands(*SIZES, gemm_device)
+    with sparing_multiprocessors(spared):
+        check(a, b)
 
 
 @pytest.mark.parametrize("sizes", [(0, 128, 128), (4, 0, 128), (4, 16, 0)], ids=str)

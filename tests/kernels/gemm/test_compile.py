@@ -16,6 +16,7 @@ from galore_fp8.kernels.gemm.grouped import (
     grouped_weight_gradient,
     masked_grouped_gemm,
 )
+from galore_fp8.kernels.occupy import occupy
 from tests.support.blockwise import ROWS, SQUARES, each_tiling
 from tests.support.offline import (
     PORTABLE_ARCHITECTURES,
@@ -123,3 +124,9 @@ def test_portable_gemms_use_fp8_tensor_cores(architecture, name):
 @pytest.mark.parametrize("name", ["rows and columns", "squares"])
 def test_portable_quantizers_round_in_hardware(architecture, name):
     assert "cvt.rn.satfinite.e4m3x2" in compiled_kernels(architecture, QUANTIZERS[name])[0].asm["ptx"]
+
+
+def test_the_stand_in_for_a_collective_compiles():
+    with compile_for(90) as kernels:
+        occupy(torch.device("cpu"), 16, 1e-3)
+    assert "globaltimer" in kernels[0].asm["ptx"]

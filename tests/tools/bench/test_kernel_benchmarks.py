@@ -5,7 +5,7 @@ import torch
 
 from galore_fp8.cli.bench import format_rows
 from galore_fp8.cli.main import main
-from galore_fp8.tools.bench import fp8
+from galore_fp8.tools.bench import fp8, overlap
 from galore_fp8.tools.bench.timing import compare, measure
 
 CPU = torch.device("cpu")
@@ -30,6 +30,13 @@ def test_the_command_prints_and_saves_each_case(on_the_cpu, name, tmp_path, caps
     for row in record["rows"]:
         assert row["case"] in printed
         assert row["ours"] in row["seconds"] and min(row["seconds"].values()) > 0
+
+
+@pytest.mark.gpu
+def test_the_gemm_is_timed_beside_held_sms(monkeypatch):
+    monkeypatch.setattr(overlap, "SHAPES", [(256, 256, 256)])
+    rows = overlap.bench_overlap(torch.device("cuda"))
+    assert [set(row["seconds"]) for row in rows] == [{"ours", "unspared", "alone"}] * len(overlap.HELD_SMS)
 
 
 def test_a_failed_benchmark_costs_only_its_own_figures(on_the_cpu, monkeypatch, tmp_path, capsys):

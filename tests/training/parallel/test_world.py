@@ -28,6 +28,8 @@ def joining(monkeypatch):
     for name, value in LAUNCHED.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("NCCL_MAX_CTAS", "")  # so that what joining sets is undone
+    monkeypatch.delenv("NCCL_MAX_CTAS")
     state = mock.Mock(return_value=SimpleNamespace(num_processes=4, process_index=3))
     monkeypatch.setattr("accelerate.state.PartialState", state)
     cuda = mock.Mock(**{"device_count.return_value": 4})
@@ -46,6 +48,17 @@ def test_the_log_names_the_backend_and_any_sharing_of_gpus(joining, caplog, card
         assert join_world().device == torch.device("cuda", index)
     assert joining.call_args.kwargs["backend"] == backend and f"joined by {backend}" in caplog.text
     assert ("4 ranks share 2 visible GPU" in caplog.text) == (cards == 2)
+
+
+@pytest.mark.parametrize(
+    ("cards", "given", "limit", "spared"),
+    [(4, None, "16", 16), (4, "8", "8", 8), (4, "64", "64", 32), (2, None, None, 0)],
+)
+def test_nccl_is_held_to_the_sms_that_it_is_left(joining, monkeypatch, cards, given, limit, spared):
+    world.torch.cuda.device_count.return_value = cards
+    if given:
+        monkeypatch.setenv("NCCL_MAX_CTAS", given)
+    assert (join_world().collective_sms, os.environ.get("NCCL_MAX_CTAS")) == (spared, limit)
 
 
 @pytest.mark.parametrize("name", ["LOCAL_RANK", "RANK", "MASTER_ADDR", "MASTER_PORT"])
