@@ -164,11 +164,14 @@ def build_optimizer(config: Config, model: Decoder) -> GaLoreAdamW:
         {"params": [], "weight_decay": 0.0},
         # At the embedding's rate, a router's first steps would send every token to the same few experts.
         {"params": [], "scale": config.optim.router_scale},
+        {"params": [], "lean": lean, "scale": config.optim.head_scale},
     ]
     for weight in model.weights():
         # Decay would pull a norm's weight towards zero, and not towards the one that it starts from.
         is_spared = weight.role is Role.OTHER and options["weight_decay"] > 0
         place = 0 if weight.role.is_matrix else 3 if weight.role is Role.ROUTER else 1 + is_spared
+        if weight.param is model.lm_head.weight and config.optim.head_scale != 1:
+            place = 4
         groups[place]["params"].append(weight.param)
     optimizer = GaLoreAdamW([group for group in groups if group["params"]], seed=config.seed, **options)
     if config.optim.projected:

@@ -135,6 +135,7 @@ class OptimConfig(Options):
     width_exponent: NonNegative = 0.0
     lr: float = 0.01
     scale: float = 0.25
+    head_scale: Positive = 1.0
     eps: float = 1e-8
     allow_tf32: bool = True
     rank: Size | Literal["auto", "full"] = "auto"
@@ -333,8 +334,11 @@ class Config:
 def choose_defaults(config: Config) -> Config:
     """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
     command = config.given()
-    widening = max(1, config.model.hidden_size / _TUNED_WIDTH) ** config.optim.width_exponent
-    from_scratch = {"scale": config.optim.scale / widening}
+    widening = max(1, config.model.hidden_size / _TUNED_WIDTH)
+    from_scratch = {"scale": config.optim.scale / widening**config.optim.width_exponent}
+    if config.optim.width_exponent and "optim.lr" not in command.keys:
+        # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
+        from_scratch["head_scale"] = config.optim.head_scale / widening
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
     # An experiment's rank is for the low-rank presets, though it is composed after them all.
     rank: dict[str, Any] = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}

@@ -48,6 +48,7 @@ FORMER_VALUES: dict[str, Any] = {
     "train.epochs": None,
     "model.model_type": "llama",
     "optim.width_exponent": 0.0,
+    "optim.head_scale": 1.0,
     "optim.rank_floor": 0,
     "model.attention_bias": False,
     "model.mlp_bias": False,

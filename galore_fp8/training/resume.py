@@ -126,7 +126,8 @@ def naming_run_dir(folder: Path, config: Config) -> Iterator[None]:
 def begin_run(folder: Path, record: RunRecord, asked: Config, corpus: Corpus, step: int) -> RunRecord:
     """Make the folder ready for `record` to train on from `step`. `asked` is what its command gives today."""
     optim = record.config.optim
-    logger.info("rates: optim.lr=%g, times optim.scale=%g for the matrices", optim.lr, optim.scale)
+    head = "" if optim.head_scale == 1 else f" and optim.head_scale={optim.head_scale:g} for the head"
+    logger.info("rates: optim.lr=%g, times optim.scale=%g for the matrices%s", optim.lr, optim.scale, head)
     if not step:
         logger.info("writing to %s", folder)
         remove_checkpoints(folder / CHECKPOINTS, after=0)  # ruined ones, while the record still says so

@@ -171,3 +171,17 @@ def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, facto
     assert tiny.optim == narrow.optim and wide.optim.scale == narrow.optim.scale * factor
     assert load_config([overrides, "model=llama_1b", "optim.scale=0.3"]).optim.scale == 0.3
     assert Config.from_dict(wide.to_dict()) == wide == choose_defaults(wide)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "share"),
+    [
+        ("", 1 / 4),
+        ("optim=adamw", 1 / 4),
+        ("optim=galore_paper", 1),
+        ("optim.lr=0.01", 1),
+        ("optim.head_scale=2", 2),
+    ],
+)
+def test_the_heads_rate_follows_the_width_unless_it_is_given(overrides, share):
+    assert load_config(["model=llama_1b", *overrides.split()]).optim.head_scale == share

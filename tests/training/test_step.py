@@ -46,14 +46,24 @@ def test_the_first_full_gradients_fit_where_the_moments_will_be(tmp_path, rule, 
     assert first_bases_passes(config, model_without_data(config)) == passes
 
 
-def test_adamw_steps_follow_torchs_in_fp64(tmp_path):
-    config = small_config(tmp_path, "optim=adamw", "optim.eps=0", "train.grad_accum=2", "train.clip=0.5")
+@pytest.mark.parametrize("head", [1, 0.25])
+def test_adamw_steps_follow_torchs_in_fp64(tmp_path, head):
+    settings = [
+        "optim=adamw",
+        "optim.eps=0",
+        f"optim.head_scale={head}",
+        "train.grad_accum=2",
+        "train.clip=0.5",
+    ]
+    config = small_config(tmp_path, *settings)
     run = build(config)
     model = copy.deepcopy(run.model).cpu().double()
     matrices = [p for name, p in model.named_parameters() if "_proj" in name]
-    others = [p for name, p in model.named_parameters() if "_proj" not in name]
+    others = [p for name, p in model.named_parameters() if "_proj" not in name and "lm_head" not in name]
     # The two place eps differently, so both get one that matters only where the gradient is zero.
-    reference = torch.optim.Adam([{"params": matrices}, {"params": others}], eps=1e-30)
+    reference = torch.optim.Adam(
+        [{"params": each} for each in (matrices, others, [model.lm_head.weight])], eps=1e-30
+    )
     for group in run.optimizer.param_groups:
         group["eps"] = 1e-30
     stepper = Stepper(run)
@@ -62,7 +72,7 @@ def test_adamw_steps_follow_torchs_in_fp64(tmp_path):
         loss = plain_loss(model, run.loader.batch(step - 1))
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        for group, scale in zip(reference.param_groups, (config.optim.scale, 1), strict=True):
+        for group, scale in zip(reference.param_groups, (config.optim.scale, 1, head), strict=True):
             group["lr"] = ours["lr"] * scale
         reference.step()
         reference.zero_grad()

@@ -107,9 +107,18 @@ class _Trainer:
         """Each group's "share" is its rate over `optim.lr`, and its decay a step is that of ours."""
         optim, params = self.config.optim, list(self.model.named_parameters())
         matrices = [param for name, param in params if param.dim() > 1 and "_proj" in name]
-        tables = [param for name, param in params if param.dim() > 1 and "_proj" not in name]
+        head = self.model.lm_head.weight
+        tables = [p for name, p in params if p.dim() > 1 and "_proj" not in name and p is not head]
         vectors = [param for _, param in params if param.dim() == 1]
-        plain = [{"params": tables, "share": 1.0}, {"params": vectors, "share": 1.0, "weight_decay": 0.0}]
+        plain = [
+            {"params": tables, "share": 1.0},
+            {
+                "params": [head],
+                "share": optim.head_scale,
+                "weight_decay": optim.weight_decay / optim.head_scale,
+            },
+            {"params": vectors, "share": 1.0, "weight_decay": 0.0},
+        ]
         adam: dict[str, Any] = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
 
         def of_matrices(share: float) -> dict[str, Any]:
