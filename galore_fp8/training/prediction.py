@@ -13,7 +13,7 @@ from galore_fp8.training.floors import Ceilings, floors
 from galore_fp8.training.parallel.fsdp import UNCUT, cut_dim, may_travel_in_fp8
 
 # From the profile of the 7B in docs/benchmarks.md.
-_H200 = Ceilings(1333e12, 715e12, 4.03e12)
+_H200 = Ceilings(1298e12, 702e12, 4.01e12)
 _STEP_OVER_FLOORS = 1.23
 _LAYERS_KEPT = 2  # by FSDP, at each turn between forward and backward
 

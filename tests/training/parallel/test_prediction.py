@@ -59,6 +59,7 @@ def test_the_bytes_are_those_that_two_ranks_send(case):
 @pytest.mark.parametrize(
     ("settings", "tokens_per_s"),
     [
+        ("experiment=bench_7b", 24_510),
         ("experiment=bench_7b optim.rank=1024 optim.rule=adam", 26_052),
         ("experiment=bench_7b optim.rank=1024 optim.rule=adam optim.gradient=full", 20_709),
         ("experiment=bench_1b optim.rank=512 optim.rule=adam", 104_203),
