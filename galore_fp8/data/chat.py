@@ -194,10 +194,13 @@ class Template:
 
     def _by_search(self, conversation: Conversation, index: int, text: str, after: int) -> tuple[int, int]:
         """For a tool call, which later turns may depend on: look for what it adds to the turns before it."""
-        messages, settings = conversation.messages, conversation.settings
-        prompt = self.text(messages[:index], settings, add_generation_prompt=True)
-        answered = self.text(messages[: index + 1], settings)
-        turn = answered[_shared(prompt, answered) :]
+        messages, settings = conversation.messages[: index + 1], conversation.settings
+        answered = self.text(messages, settings)
+        if span := self._by_dummy(Conversation(messages, settings), index, answered):
+            turn = answered[slice(*span)]
+        else:  # Only a last resort: Mistral's writes a question otherwise once it is answered.
+            prompt = self.text(messages[:index], settings, add_generation_prompt=True)
+            turn = answered[_shared(prompt, answered) :]
         if (start := text.find(turn, after)) < 0:
             raise UnusableError("an assistant turn that cannot be found in the template's text")
         return start, start + len(turn)

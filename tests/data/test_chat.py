@@ -195,6 +195,17 @@ def test_a_template_is_taken_from_another_tokenizer_and_saved(tmp_path, tokenize
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == plain("chatml")
 
 
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_the_question_before_a_tool_call_does_not_count(read, tmp_path, name):
+    utils = pytest.importorskip("trl.chat_template_utils")
+    tokenizer = make_tokenizer(tmp_path / "trl", getattr(utils, f"{name}_chat_template"))
+    system, question, call, reply, answer = WITH_TOOLS[0], *WITH_TOOLS[3:7]
+    call = call | {"tool_calls": [{"id": "abcdefghi", "type": "function", "function": CALL}]}
+    messages = [system, question, call, reply | {"tool_call_id": "abcdefghi"}, answer]
+    expected = by_markers(tokenizer, messages, utils.get_training_chat_template(tokenizer))
+    assert read([{"messages": messages}], tokenizer=tmp_path / "trl") == [expected]
+
+
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3", "llama3_1", "mistral", "qwen3"])
 def test_ids_and_masks_are_those_of_trl(read, tmp_path, name):
     utils = pytest.importorskip("trl.chat_template_utils")
