@@ -4,6 +4,7 @@ import array
 import bisect
 import collections
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -27,7 +28,8 @@ logger = logging.getLogger(__name__)
 # From a record, and a way to note what is amiss with it, to its tokens and a JSON value that identifies it.
 Encode = Callable[[dict[str, Any], Callable[[str], None]], tuple[Rendered, Any]]
 
-_USUAL_LENGTH = 4096  # A longer sequence is chosen only if over 1% of the examples need it.
+_USUAL_LENGTH = 4096  # A longer sequence is chosen only if over 1% of the examples, or packing, need it.
+_FULL = 0.96
 _SMALL_HELD_OUT = 100
 _SIZES_TRIED = 256  # for one sequence. Their sums leave no gap that matters.
 _FEWEST_SEQUENCES = 16  # A small corpus needs its steps more than it needs full sequences.
@@ -143,18 +145,23 @@ def _write(folder: Path, source: Source, form: str, encode: Encode, dtype: str) 
 
 
 def length_for(lengths: np.ndarray, least: int, most: int) -> int:
-    """A power of two that holds the longest example and four usual ones, or more where that packs badly."""
+    """A power of two that holds the longest example and four usual ones, or a length that packs better."""
     usual = min(max(lengths.max(), 4 * np.median(lengths)), _USUAL_LENGTH)
     needed = int(max(usual, np.quantile(lengths, 0.99, method="higher")))
     shortest = max(least, min(1 << (needed - 1).bit_length(), most))
-    longest = min(4 * shortest, _USUAL_LENGTH, most, int(lengths.sum()) // _FEWEST_SEQUENCES)
+    limit = min(4 * shortest, 2 * _USUAL_LENGTH, most, int(lengths.sum()) // _FEWEST_SEQUENCES)
     sample = lengths[:: 1 + len(lengths) // 2000]
     sample = sample[sample <= shortest]
 
+    @functools.cache
     def fill(length: int) -> float:
-        return min(0.96, sample.sum() / (length * max(1, len(pack_whole(sample, length)))))
+        return sample.sum() / (length * max(1, len(pack_whole(sample, length))))
 
-    return max(range(shortest, max(shortest, longest) + 1, 128), key=fill)
+    nearest = range(shortest, max(shortest, min(limit, _USUAL_LENGTH)) + 1, 128)
+    fitting = int(lengths.max(initial=least, where=lengths <= shortest))
+    shorter, longer = range(shortest - 128, fitting - 1, -128), range(nearest[-1] + 128, limit + 1, 128)
+    tried = [*nearest, *shorter, *longer] if limit >= shortest else nearest
+    return next((length for length in tried if fill(length) >= _FULL), None) or max(nearest, key=fill)
 
 
 def hold_out(examples: Examples, chosen: np.ndarray, fraction: float | None) -> np.ndarray:

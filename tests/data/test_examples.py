@@ -48,6 +48,14 @@ def test_the_chosen_length(lengths, most, chosen):
     assert length_for(np.array(lengths), 128, most) == chosen
 
 
+@pytest.mark.parametrize(("low", "high", "most"), [(690, 710, 2048), (690, 710, 40960), (2200, 3500, 40960)])
+def test_the_chosen_length_fills_95_percent_where_lengths_are_alike(low, high, most):
+    lengths = np.random.default_rng(0).integers(low, high, 1000)
+    chosen = length_for(lengths, 128, most)
+    assert lengths.max() <= chosen <= min(most, 8192)
+    assert lengths.sum() >= 0.95 * chosen * len(pack_whole(lengths, chosen))
+
+
 def test_forty_conversations_have_a_held_out_part_that_training_never_sees(tmp_path, tokenizer):
     path = write_records(tmp_path / "a.jsonl", small_talk(40) * 2)
     first, second = (load_corpus(path, seq_len=length, tokenizer=tokenizer) for length in (128, 512))
