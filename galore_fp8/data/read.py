@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from galore_fp8.data.files import ReadOptions, check_size, format_of, open_binary, read_lines
-from galore_fp8.data.records import Document, Record, called, documents_of, form_of, peek, without_nulls
+from galore_fp8.data.records import (
+    Document,
+    Record,
+    called,
+    documents_of,
+    form_of,
+    names_chats,
+    peek,
+    without_nulls,
+)
 from galore_fp8.data.tables import csv_records
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between records
@@ -44,9 +53,13 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
 def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:
     """One reader serves JSON and JSON Lines, since each is often given the other's suffix."""
     head, records = peek(_json_values(path, options), 2)
-    if len(head) != 1 or not isinstance(head[0][1], dict) or _is_one_record(head[0][1], options):
+    if len(head) != 1 or not isinstance(head[0][1], dict):
         return records
     ((line, table),) = head  # One object is one record, or wraps them.
+    if names_chats(list(table)) and (rows := _rows_of_columns(table)):
+        return zip(itertools.repeat(line), rows)
+    if _is_one_record(table, options):
+        return records
     named = called(table, options.text_column)
     keys = named or [name for name, value in table.items() if value and isinstance(value, list)]
     inner = table[keys[0]] if len(keys) == 1 else None
@@ -57,6 +70,19 @@ def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:
         if options.text_column or not is_corpus:  # It is one record's tags or authors.
             return records
     return zip(itertools.repeat(line), inner) if isinstance(inner, list) else records
+
+
+def _rows_of_columns(table: dict[str, Any]) -> list[dict[str, Any]]:
+    """Its records if each value is a column, as pandas and `Dataset.to_dict` write them; else none."""
+    columns = []
+    for value in table.values():
+        if isinstance(value, dict) and all(map(str.isdigit, value)):
+            columns.append(list(value.values()))
+        elif isinstance(value, list) and not any(isinstance(cell, dict) for cell in value):
+            columns.append(value)
+    if len(columns) < len(table) or len(set(map(len, columns))) > 1:
+        return []
+    return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _is_one_record(table: dict[str, Any], options: ReadOptions) -> bool:

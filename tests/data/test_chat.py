@@ -140,6 +140,14 @@ def test_files_of_every_format_give_the_same(read, tmp_path):
     assert read(tmp_path / "a.csv") == read([{"messages": SIMPLE}])
 
 
+@pytest.mark.parametrize("form", ["alpaca", "completion", "lists", "beside text"])
+@pytest.mark.parametrize("column", [list, lambda cells: dict(enumerate(cells))], ids=["lists", "pandas"])
+def test_json_by_columns_is_a_conversation_a_row(read, tmp_path, form, column):
+    record = FORMS[form][0]
+    (tmp_path / "a.json").write_text(json.dumps({name: column([cell] * 3) for name, cell in record.items()}))
+    assert read(tmp_path / "a.json") == read([record] * 3)
+
+
 def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, caplog):
     bad = [turns(("user", "a")), turns(("user", "a"), ("robot", "b")), exchange("a", "b " * 999), None]
     for _ in range(2):
