@@ -1,5 +1,7 @@
 """From a record to a conversation, and from that to the ids of its chat template and the ones that count."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import json
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from galore_fp8.data.records import CHAT_COLUMNS, by_name, encodable
+from galore_fp8.data.records import CHAT_COLUMNS, by_name, encodable, spells_turns
 from galore_fp8.data.tokens import Tokenizer
 
 Message = dict[str, Any]
@@ -48,9 +50,14 @@ def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
     if listed:
         messages = _messages(_parsed(fields.get(listed[0]), "a conversation"), "user")
         if messages and messages[0]["role"] == "assistant":  # such as `chosen`, which follows a `prompt`
-            messages = _messages(fields.get("prompt"), "user") + messages
+            prompt = fields.get("prompt")
+            messages = (
+                _messages(_parsed(prompt, "a prompt") if spells_turns(prompt) else prompt, "user") + messages
+            )
     else:
         prompt, answer = fields.get("prompt"), fields.get("completion")
+        if spells_turns(prompt) and spells_turns(answer):  # One alone may well be the subject of a question.
+            prompt, answer = _parsed(prompt, "a prompt"), _parsed(answer, "a completion")
         if "instruction" in fields:
             parts = (_text(fields.get(name)) for name in ("instruction", "input"))
             prompt, answer = "\n\n".join(filter(str.strip, parts)), fields.get("output")
@@ -109,10 +116,14 @@ def _text(content: Any) -> str:
 
 
 def _parsed(value: Any, what: str) -> Any:
-    """Tables keep nested values as JSON text."""
+    """Tables keep nested values as text: JSON, or from pandas Python's literals."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value.strip() or "null")
     try:
-        return json.loads(value.strip() or "null") if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise UnusableError(f"{what} in text that is not JSON") from None
 
 

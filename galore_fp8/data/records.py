@@ -13,6 +13,8 @@ _SAMPLE_RECORDS = 200
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _CHAT_PAIRS = ({"prompt", "completion"}, {"instruction", "output"})
 _PREFERENCES = ({"chosen", "rejected"}, {"prompt", "completion", "label"})
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|model)["']""", re.IGNORECASE)
 _NUMBER = re.compile(r"[\W\d_]*|[\d.]+e[-+]?\d+|true|false|null|nan|n/?a", re.IGNORECASE)  # or a date, a flag
 # Two words, or a script without spaces: Thai to Burmese, Khmer, Japanese and Chinese.
 _PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")
@@ -31,7 +33,7 @@ def form_of(record: Any, column: str | None = None) -> str:
         return "preferences"
     for name in [column.strip().casefold()] if column else [*CHAT_COLUMNS, "input_ids"]:
         value = fields.get(name)
-        if isinstance(value, str) and not column and re.match(r'\s*\[\s*\{\s*"', value):  # JSON in a table
+        if spells_turns(value):
             return "chats"
         if value and isinstance(value, list):
             if by_name(value[0]).keys() & {"role", "from"}:
@@ -39,6 +41,11 @@ def form_of(record: Any, column: str | None = None) -> str:
             if type(value[0]) is int and name not in CHAT_COLUMNS:
                 return "ids"
     return "chats" if column is None and any(names <= fields.keys() for names in _CHAT_PAIRS) else "text"
+
+
+def spells_turns(value: Any) -> bool:
+    """Whether it is a list of turns as a table's cell holds one: as text, in JSON's spelling or Python's."""
+    return isinstance(value, str) and bool(_LIST_OF_OBJECTS.match(value) and _ROLE.search(value))
 
 
 def without_nulls(value: Any) -> Any:

@@ -100,7 +100,8 @@ class Source:
             for _, record in itertools.islice(records, _FIRST_RECORDS):
                 head.append(record)
         form = next((form for record in head if (form := form_of(record, column)) != "text"), "text")
-        if column is None and any(isinstance(by_name(record).get("text"), str) for record in head):
+        name = (column or "text").strip().casefold()
+        if any(isinstance(by_name(record).get(name), str) for record in head):
             return form if form == "chats" and has_template and self.options.markers else "text"
         if form == "preferences":
             raise ValueError(

@@ -23,11 +23,13 @@ _TOP_LINES = 50  # in which a header is looked for
 
 
 def is_plain_table(path: Path, options: ReadOptions) -> bool:
-    """Whether it is a CSV whose header names no chat. That is known sooner than its first record."""
+    """Whether it is a CSV in which no column may hold chats. That is known sooner than its first record."""
     if format_by_name(path) != "csv":
         return False
     top = list(itertools.islice(read_lines(path, options), _TOP_LINES))
-    return not any(map(str.strip, top)) or not names_chats(_csv_header(path, top, options)[2])
+    if not any(map(str.strip, top)):
+        return True
+    return options.text_column is None and not names_chats(_csv_header(path, top, options)[2])
 
 
 def csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:

@@ -148,6 +148,27 @@ def test_json_by_columns_is_a_conversation_a_row(read, tmp_path, form, column):
     assert read(tmp_path / "a.json") == read([record] * 3)
 
 
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize(
+    ("record", "column"),
+    [
+        ({"messages": WITH_TOOLS}, None),
+        ({"prompt": WITH_TOOLS[:2], "completion": WITH_TOOLS[2:3]}, None),
+        ({"chat": WITH_TOOLS}, "chat"),
+        ({"prompt": SIMPLE[:1], "chosen": SIMPLE[1:], "rejected": SIMPLE[1:]}, "chosen"),
+    ],
+)
+def test_turns_in_a_tables_cells_are_not_taken_for_text(read, tmp_path, spell, record, column):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8") as file:
+        csv.writer(file).writerows([record, map(spell, record.values())])
+    assert read(tmp_path / "a.csv", text_column=column) == read([record], text_column=column)
+
+
+def test_turns_as_numpy_prints_them_are_refused(read):
+    with pytest.raises(ValueError, match="a conversation in text that is not JSON"):
+        read([{"messages": repr(SIMPLE).replace("}, ", "}\n ")}])
+
+
 def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, caplog):
     bad = [turns(("user", "a")), turns(("user", "a"), ("robot", "b")), exchange("a", "b " * 999), None]
     for _ in range(2):
