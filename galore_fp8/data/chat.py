@@ -45,7 +45,7 @@ class Conversation:
 
 def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
     """Of `messages`, ShareGPT's `conversations`, `prompt` with `completion`, or Alpaca's fields."""
-    fields = by_name(record)
+    fields = {name: None if _is_missing(value) else value for name, value in by_name(record).items()}
     listed = [column.strip().casefold()] if column else [name for name in CHAT_COLUMNS if fields.get(name)]
     if listed:
         messages = _messages(_parsed(fields.get(listed[0]), "a conversation"), "user")
@@ -61,8 +61,8 @@ def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
         if "instruction" in fields:
             parts = (_text(fields.get(name)) for name in ("instruction", "input"))
             prompt, answer = "\n\n".join(filter(str.strip, parts)), fields.get("output")
-        messages = []
-        for pair in _parsed(fields.get("history"), "a history") or ():
+        messages, history = [], _parsed(fields.get("history"), "a history") or []
+        for pair in history if isinstance(history, list) else [history]:
             if not isinstance(pair, list) or len(pair) != 2:
                 raise UnusableError("a history that is not pairs of turns")
             messages += _messages(pair[0], "user") + _messages(pair[1], "assistant")
@@ -90,7 +90,9 @@ def _messages(value: Any, role: str) -> list[Message]:
 def _message(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise UnusableError("a turn that is not an object")
-    rest = {key: value for key, value in turn.items() if value is not None and value != []}
+    rest = {key: value for key, value in turn.items() if not _is_missing(value) and value != []}
+    if tool_calls := _parsed(rest.pop("tool_calls", None), "tool_calls"):
+        rest["tool_calls"] = tool_calls
     name = str(rest.pop("role", rest.pop("from", None))).strip().casefold()
     if name not in _ROLES:
         raise UnusableError(f"the unknown role {name[:30]!r}")
@@ -110,9 +112,16 @@ def _text(content: Any) -> str:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise UnusableError("content that is not text")
         return "".join(part["text"] for part in content)
-    if content is None or content != content:  # pandas writes a missing value as NaN
+    if _is_missing(content):
         return ""
-    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    try:
+        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    except TypeError:  # Parquet has bytes and dates.
+        raise UnusableError("content that is not text") from None
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value != value  # pandas writes a missing value as NaN
 
 
 def _parsed(value: Any, what: str) -> Any:

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 
 import pyarrow as pa
 import pytest
@@ -111,6 +112,21 @@ FORMS = {
     "completion": ({"prompt": "the sea\n\nship", "completion": "a whale"}, SIMPLE),
     "lists": ({"prompt": SIMPLE[:1], "completion": SIMPLE[1:]}, SIMPLE),
     "as text": ({"id": "a", "messages": json.dumps(SIMPLE)}, SIMPLE),
+    "calls as text": (
+        {
+            "messages": [
+                WITH_TOOLS[3],
+                WITH_TOOLS[4] | {"tool_calls": json.dumps(WITH_TOOLS[4]["tool_calls"])},
+            ]
+        },
+        WITH_TOOLS[3:5],
+    ),
+    "nan calls": ({"messages": [SIMPLE[0], SIMPLE[1] | {"tool_calls": math.nan}]}, SIMPLE),
+    "nan fields": (
+        {"instruction": "a", "output": "b"}
+        | dict.fromkeys(["history", "tools", "chat_template_kwargs"], math.nan),
+        exchange("a", "b"),
+    ),
     "beside text": ({"text": "other words", "messages": SIMPLE}, SIMPLE),
 }
 
@@ -164,6 +180,12 @@ def test_turns_in_a_tables_cells_are_not_taken_for_text(read, tmp_path, spell, r
     assert read(tmp_path / "a.csv", text_column=column) == read([record], text_column=column)
 
 
+def test_bytes_are_no_content(read, tmp_path):
+    parquet.write_table(pa.table({"prompt": [b"a"], "completion": [b"b"]}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="content that is not text"):
+        read(tmp_path / "a.parquet")
+
+
 def test_turns_as_numpy_prints_them_are_refused(read):
     with pytest.raises(ValueError, match="a conversation in text that is not JSON"):
         read([{"messages": repr(SIMPLE).replace("}, ", "}\n ")}])
@@ -190,6 +212,7 @@ def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, capl
     [
         ([{"messages": turns(("user", "a"))}], {}, "nothing to train on.*no assistant turn.*line 1"),
         ([{"instruction": " ", "output": "a"}], {}, "nothing to train on.*no prompt"),
+        ([{"instruction": "a", "output": "b", "history": 3}], {}, "a history that is not pairs"),
         ([{"messages": SIMPLE}], {"seq_len": 8}, "longer than seq_len=8.*line 1.*Nothing is left"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {}, "preference data"),
         ([{"chosen": SIMPLE, "rejected": SIMPLE, "messages": SIMPLE}], {}, "preference data"),
