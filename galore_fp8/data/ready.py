@@ -13,7 +13,7 @@ import numpy as np
 
 from galore_fp8.data.cache import Cache
 from galore_fp8.data.chat import Rendered, UnusableError
-from galore_fp8.data.records import by_name
+from galore_fp8.data.records import MASK_COLUMNS, by_name
 from galore_fp8.data.sources import Source
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
 
@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 _HEADER_BYTES = 1024
 _HEADER_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the magic numbers of llm.c and modded-nanogpt
-_MASK_COLUMNS = ("labels", "assistant_masks", "completion_mask")
 _FIRST_RECORDS = 200
 
 
@@ -123,7 +122,7 @@ def _bin_span(file: Path, vocab_size: int) -> Span:
 def has_masks(source: Source) -> bool:
     """Whether a column says which of each record's ids count."""
     records = itertools.islice(source.records(), _FIRST_RECORDS)
-    return any(isinstance(by_name(record).get(name), list) for _, record in records for name in _MASK_COLUMNS)
+    return any(isinstance(by_name(record).get(name), list) for _, record in records for name in MASK_COLUMNS)
 
 
 def encode_ids(
@@ -144,10 +143,10 @@ def encode_ids(
     if not fields.get(name):
         raise UnusableError("no ids")
     ids = integers(name)
-    given = {key: integers(key, len(ids)) for key in (*_MASK_COLUMNS, "attention_mask") if fields.get(key)}
+    given = {key: integers(key, len(ids)) for key in (*MASK_COLUMNS, "attention_mask") if fields.get(key)}
     real, counted = given.pop("attention_mask", np.ones(len(ids))) != 0, np.ones(len(ids), bool)
     for key, values in given.items():
-        counted &= values != (IGNORED if key == "labels" else 0)
+        counted &= values != MASK_COLUMNS[key]
     if "labels" in given and (given["labels"] != ids)[counted & real].any():
         raise ValueError(f"each of the labels must be its own id, unshifted, or {IGNORED}")
     if not real.any():

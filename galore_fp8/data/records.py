@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from galore_fp8.kernels.layers.cross_entropy import IGNORED
+
 Record = tuple[int, Any]  # its line or row, and a dict of columns, a string or None
 Document = Iterable[str]  # its text in parts, since a text file may be of any size
 
 _SAMPLE_RECORDS = 200
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
+MASK_COLUMNS = {"labels": IGNORED, "assistant_masks": 0, "completion_mask": 0}  # with what hides an id
 _CHAT_PAIRS = ({"prompt", "completion"}, {"instruction", "output"})
 _PREFERENCES = ({"chosen", "rejected"}, {"prompt", "completion", "label"})
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
@@ -41,6 +44,12 @@ def form_of(record: Any, column: str | None = None) -> str:
             if type(value[0]) is int and name not in CHAT_COLUMNS:
                 return "ids"
     return "chats" if column is None and any(names <= fields.keys() for names in _CHAT_PAIRS) else "text"
+
+
+def hides_ids(record: Any) -> bool:
+    """Whether it keeps some of its ids out of the loss."""
+    fields = by_name(record)
+    return any(isinstance(mask := fields.get(name), list) and x in mask for name, x in MASK_COLUMNS.items())
 
 
 def spells_turns(value: Any) -> bool:

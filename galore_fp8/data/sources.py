@@ -17,7 +17,7 @@ from galore_fp8.data.cache import Cache, fingerprint
 from galore_fp8.data.files import ReadOptions, format_by_name, holds_ids
 from galore_fp8.data.pieces import Piece, cut, take_chars
 from galore_fp8.data.read import read_file, whole_records
-from galore_fp8.data.records import by_name, documents_of, form_of, without_nulls
+from galore_fp8.data.records import by_name, documents_of, form_of, hides_ids, without_nulls
 from galore_fp8.data.tables import is_plain_table
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Source:
                 yield f"{self.label}, shard {shard}, row {row}", without_nulls(record)
 
     def form(self, has_template: bool) -> str:
-        """That of its first records, or "arrays". A `text` column gives way only to chats with a template."""
+        """That of its first records, or "arrays". A `text` column gives way only to what has a mask."""
         if arrays := [file for file in self.files if holds_ids(file)]:
             if len(arrays) < len(self.files):
                 raise ValueError(
@@ -102,7 +102,8 @@ class Source:
         form = next((form for record in head if (form := form_of(record, column)) != "text"), "text")
         name = (column or "text").strip().casefold()
         if any(isinstance(by_name(record).get(name), str) for record in head):
-            return form if form == "chats" and has_template and self.options.markers else "text"
+            masked = has_template if form == "chats" else form == "ids" and any(map(hides_ids, head))
+            return form if masked and self.options.markers else "text"
         if form == "preferences":
             raise ValueError(
                 f"{self.label} is preference data, whose rejected answers must not be learned; "

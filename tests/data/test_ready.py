@@ -70,6 +70,15 @@ def test_labels_beside_ids_say_what_counts(tmp_path):
     assert documents(corpus._train) == [([1, 2, 3], [-100, -100, 3]), ([4, 5], [-100, 5])]
 
 
+def test_a_text_column_gives_way_to_ids_with_a_mask(tmp_path):
+    record = {"text": "abc", "input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
+    path = write_records(tmp_path / "a.jsonl", [record] * 2)
+    corpus = load_corpus(path, seq_len=8, validation_fraction=0)
+    assert documents(corpus._train) == [([1, 2, 3], [-100, -100, 3])] * 2
+    assert read(path, text_column="text") == [*b"abc", EOS] * 2
+    assert read(write_records(path, [record | {"labels": [1, 2, 3]}] * 2)) == [*b"abc", EOS] * 2
+
+
 BAD = {
     "high.npy": (lambda file: np.save(file, np.array([1, 257])), "high.npy: the id 257 is outside"),
     "low.npy": (lambda file: np.save(file, np.array([1, -1])), "the id -1 is outside"),
