@@ -22,7 +22,7 @@ from galore_fp8.data.pieces import Marked, Piece
 
 EOS = "<|endoftext|>"
 _BATCH_CHARS = 1 << 21  # tokenized at once, on all cores
-_PROBE = " It's 12345  Caf\u00e9s,\n\tcafe\u0301s \ufb01 \u4e2d\u6587 \U0001f40b."
+PROBE = " It's 12345  Caf\u00e9s,\n\tcafe\u0301s \ufb01 \u4e2d\u6587 \U0001f40b."
 
 
 class Tokenizer(abc.ABC):
@@ -166,7 +166,7 @@ class PretrainedTokenizer(Tokenizer):
             self.backend.no_truncation()
             self.backend.no_padding()
             self.backend.encode_special_tokens = not markers
-        self.identity = fingerprint(vocab, self.separator, list(self._encode([_PROBE])))
+        self.identity = fingerprint(vocab, self.separator, list(self._encode([PROBE])))
 
     def _encode(self, texts: list[str]) -> Iterable[Any]:
         if self.backend is not None:

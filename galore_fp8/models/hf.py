@@ -255,11 +255,14 @@ def stop_tokens(tokenizer: Any) -> list[int]:
 
 
 def copy_original_files(tokenizer: Any, folder: Path) -> None:
-    """Copy the files that `tokenizer` was loaded from: saved anew, they would load in fewer places."""
+    """Copy the files that `tokenizer` was loaded from: saved anew, they would load in fewer places.
+
+    Its model's config is one of them, since that can overrule the class which the tokenizer's own names.
+    """
     from huggingface_hub import try_to_load_from_cache
 
     source = tokenizer.name_or_path
-    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}:
+    for name in {CONFIG_FILE, *_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}:
         file = str(Path(source, name)) if Path(source).is_dir() else try_to_load_from_cache(source, name)
         if isinstance(file, str) and Path(file).exists():
             shutil.copyfile(file, folder / name)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from galore_fp8.data.tokens import PROBE
 from galore_fp8.kernels.fp8.quantize import quantize
 from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.language import round_up
@@ -68,6 +69,7 @@ def export_run(source: Path, out_dir: Path, *, fp8: bool = False) -> int:
         partial = Path(scratch, "model")
         special_tokens = _add_tokenizer(run_dir / TOKENIZER, partial)
         hf.write_model_config(config, partial, **settings, **special_tokens)
+        _check_tokenizer(run_dir / TOKENIZER, partial)
         hf.write_weights(partial, sizes, read)
         partial.replace(out_dir)
     return checkpoint.step
@@ -83,6 +85,20 @@ def _add_tokenizer(source: Path, folder: Path) -> dict[str, int | None]:
     tokenizer = hf.open_tokenizer(source)
     hf.copy_tokenizer(source, folder)
     return {name: getattr(tokenizer, name) for name in names}
+
+
+def _check_tokenizer(source: Path, folder: Path) -> None:
+    """Beside some models' configs transformers imposes their tokenizer's rules, whatever ours say."""
+    if not any(source.glob("*")):
+        return
+    trained, exported = hf.open_tokenizer(source), hf.open_tokenizer(folder)
+    if trained.encode(PROBE) != exported.encode(PROBE):
+        logger.warning(
+            "AutoTokenizer reads this export as a %s, which gives other ids than the run's tokenizer; "
+            "load it with %s.from_pretrained",
+            type(exported).__name__,
+            type(trained).__name__,
+        )
 
 
 # Without an FP8 GPU, transformers works out the size of a block from the number of scales. A partial

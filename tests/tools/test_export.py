@@ -202,6 +202,26 @@ def test_a_fine_tuned_run_outlives_its_base_model_and_keeps_its_stop_tokens(run_
     assert export(tuned, tmp_path / "out")[0].generation_config.eos_token_id == [0, 7]
 
 
+def test_a_runs_tokenizer_keeps_the_class_that_its_models_config_chose(home, tmp_path, capsys):
+    """transformers reads any tokenizer beside a Qwen2's config by Qwen2's rules, which split numbers."""
+    (tmp_path / "years.txt").write_text("\n".join(f"{line} 1851 1851" for line in prose(60)))
+    data = f"data.path={tmp_path / 'years.txt'}"
+    export(
+        train(home, tmp_path / "run", data, "data.tokenizer=bpe:300", "model.model_type=qwen2"),
+        tmp_path / "base",
+    )
+    assert "gives other ids than the run's" in capsys.readouterr().err
+    tuned = train(home, tmp_path / "tuned", data, f"model.pretrained={tmp_path / 'base'}")
+    last = json.loads((tuned / "result.json").read_text())["val_loss"]
+    assert evaluate(capsys, tuned)["loss"] == pytest.approx(last, rel=1e-5)
+    export(tuned, tmp_path / "out")
+    assert "other ids" not in capsys.readouterr().err
+    assert (
+        evaluate(capsys, tuned, data)["tokens"]
+        == evaluate(capsys, tmp_path / "out", data, "train.seq_len=32")["tokens"]
+    )
+
+
 @pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
 def test_another_tokenizer_for_a_pretrained_model_is_warned_of(run_dir, home, tmp_path, capsys):
     export(run_dir, tmp_path / "base")
