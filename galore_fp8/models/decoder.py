@@ -100,6 +100,7 @@ class Decoder(nn.Module):
         *,
         divisor: Tensor | None = None,
         choices: Choices | None = None,
+        counted: int | None = None,
     ) -> Tensor:
         """The summed cross-entropy of a `Batch`, or without its targets the logits [B, T, vocabulary].
 
@@ -107,6 +108,7 @@ class Decoder(nn.Module):
             divisor: Says that `(result / divisor).backward()` comes next. The head's gradient, which is
                 formed in this pass, can then go straight to its `.grad`.
             choices: Receives those of every router.
+            counted: The batch's, if the host knows it. The head then skips the tokens that do not count.
         """
         if tokens.dim() != 2:
             raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
@@ -119,7 +121,8 @@ class Decoder(nn.Module):
         is_bare = not obstacle_to_skipping([norm, head]) and head.bias is None and not head.fp8
         if targets is not None and fused and is_bare:
             weight = Weight.of(head.weight).value()
-            return head_loss(hidden, pending, norm.weight, norm.eps, weight, targets.flatten(), divisor)
+            flat = targets.flatten()
+            return head_loss(hidden, pending, norm.weight, norm.eps, weight, flat, divisor, counted)
         logits = head(norm(hidden + pending))
         if targets is None:
             return logits.unflatten(0, tokens.shape)

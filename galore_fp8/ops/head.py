@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.language import ceil_div, round_up
-from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.layers.cross_entropy import IGNORED, cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.ops.operands import add_product, compute_dtype, product
 from galore_fp8.ops.weight import Weight
@@ -26,6 +26,8 @@ FEWEST_ROWS = 512
 MOST_LOGITS = 2**28
 # The rows of the head's gradient that one GEMM forms. For fp32 weights they pass through a BF16 buffer.
 GRADIENT_ROWS = 2**15
+# Above this share of the tokens, picking out those that count saves too little.
+_MOST_PICKED = 7 / 8
 
 
 def embed(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -42,11 +44,16 @@ def head_loss(
     weight: Tensor,
     targets: Tensor,
     divisor: Tensor | None = None,
+    counted: int | None = None,
 ) -> Tensor:
     """The summed cross-entropy of `rms_norm(hidden + pending) @ weight.T` against `targets` [tokens].
 
-    With a `divisor`, the caller must go on to run backward from `result / divisor`.
+    With a `divisor`, the caller must go on to run backward from `result / divisor`. Told how many targets
+    are `counted`, it spares the others the head, with no wait for the device.
     """
+    if counted is not None and (rows := round_up(max(counted, 1), 128)) <= _MOST_PICKED * len(targets):
+        picked = (targets == IGNORED).int().argsort(stable=True)[:rows]
+        hidden, pending, targets = (x.index_select(0, picked) for x in (hidden, pending, targets))
     with on_device(hidden.device):
         dtype, trains = compute_dtype(hidden), torch.is_grad_enabled()
         return _HeadLoss.apply(hidden, pending, norm_weight, weight, targets, divisor, eps, dtype, trains)

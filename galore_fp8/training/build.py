@@ -76,10 +76,11 @@ def summed_loss(
     precision: str,
     divisor: Tensor | None = None,
     choices: Choices | None = None,
+    counted: int | None = None,
 ) -> Tensor:
-    """Over the batch's counted tokens. For `divisor` and `choices`, see `Decoder.forward`."""
+    """Over the batch's counted tokens. For the last three, see `Decoder.forward`."""
     with autocast(batch.inputs.device, precision):
-        return model(*batch, divisor=divisor, choices=choices)
+        return model(*batch, divisor=divisor, choices=choices, counted=counted)
 
 
 def start_world(config: Config) -> World:

@@ -186,10 +186,11 @@ class Stepper:
     def _run_eagerly(self) -> None:
         self._clear_sums()
         with self.run.parallel.step():
-            for batch in self._batches:
+            for batch, on_host in zip(self._batches, self._cpu_batches, strict=True):
                 if batch is self._batches[-1]:
                     self.run.parallel.last_micro_batch()
-                self._micro_batch(batch)
+                # A graph's shapes are fixed, and a run that has graphs rounds alike in every step.
+                self._micro_batch(batch, None if self.uses_graph else on_host.counted)
 
     def _run_graphs(self) -> None:
         run, batches = self.run, self._batches
@@ -209,9 +210,10 @@ class Stepper:
         if self._balancer is not None:
             self._balancer.clear()
 
-    def _micro_batch(self, batch: Batch) -> None:
+    def _micro_batch(self, batch: Batch, counted: int | None = None) -> None:
+        run = self.run
         choices: Choices = {}
-        loss = summed_loss(self.run.model, batch, self.run.precision, self._count, choices) / self._count
+        loss = summed_loss(run.model, batch, run.precision, self._count, choices, counted) / self._count
         (loss if self._balancer is None else loss + self._balancer.penalty(choices)).backward()
         self._loss += loss.detach()
 

@@ -1,12 +1,14 @@
 """The embedding and the head add to their gradients in place."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from galore_fp8.data.batch import IGNORED, Batch
 from galore_fp8.models import Architecture, Decoder
 from galore_fp8.ops import head
 from tests.support.accuracy import relative_error
@@ -40,6 +42,22 @@ def test_the_gradients_are_those_of_autograd(model):
         micro_batch(each)
     for param, exact in zip(model.parameters(), twin.parameters(), strict=True):
         assert relative_error(param.grad, exact.grad) < 1e-5
+
+
+@pytest.mark.parametrize(("share", "rows"), [(0, 128), (0.3, 128), (0.6, 256), (0.95, 320)])
+def test_tokens_that_do_not_count_skip_the_head_and_change_nothing(model, share, rows):
+    generator, twin = torch.Generator().manual_seed(0), copy.deepcopy(model).double()
+    twin.fused = False
+    inputs, targets = torch.randint(VOCABULARY, (2, 8, 40), generator=generator)
+    batch = Batch(inputs, targets.masked_fill(torch.rand(8, 40, generator=generator) >= share, IGNORED))
+    sent = batch.to(model.lm_head.weight.device)
+    with mock.patch.object(head, "cross_entropy_in_place", wraps=head.cross_entropy_in_place) as chunks:
+        loss, exact = model(*sent, counted=batch.counted), twin(*sent)
+    assert sum(len(call.args[0]) for call in chunks.call_args_list) == rows
+    (loss + exact).backward()
+    assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
+    for param, reference in zip(model.parameters(), twin.parameters(), strict=True):
+        assert (param.grad - reference.grad).norm() <= 1e-5 * reference.grad.norm()
 
 
 def test_nothing_as_large_as_the_logits_or_the_weight_is_made(model):
