@@ -1,8 +1,9 @@
-# The matrices' rate, lr × scale, for each preset but AdamW. Give the text as data.path.
+# The matrices' rate, lr × scale, for each preset but AdamW, and the head's. Give the text as data.path.
 grid:
   experiment: quality_60m
 variants:
   galore: {optim: galore, optim.scale: [0.0625, 0.125, 0.25]}
+  galore_head: {optim: galore, optim.head_scale: [0.0625, 0.25]}
   muon: {optim: muon, optim.scale: [0.05, 0.1, 0.2]}
   paper: {optim: galore_paper, precision: bf16, optim.scale: [0.125, 0.25, 0.5]}
   # The published method gets the other presets' rates for embedding, head and norms too.
