@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -163,8 +163,8 @@ def _join_launched(size: int, timeout: timedelta) -> World:
     logger.info("ranks: %d, joined by %s", size, backend)
     if backend == "gloo" and not on_cpu:
         logger.warning("%d ranks share %d visible GPU(s), which is slower than one on each", on_node, cards)
-    steps, setup, saves = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # All are members.
-    return World(device, state.process_index, size, True, steps, setup, saves, sms)
+    channels = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # every rank is a member
+    return replace(World(device, state.process_index, size, True, *channels), collective_sms=sms)
 
 
 def limit_nccl() -> int:
