@@ -46,13 +46,25 @@ BENCHMARKS = {
     "newton_schulz": ("optimizer", "the muon rule's step, against torch.optim.Muon"),
     "data": ("data", "tokenizing and loading"),
     "trainer": ("trainer", "a stock model under transformers' Trainer"),
+    "fine_tuning": ("fine_tuning", "the loss of a chat fine-tune beside TRL's; only if named"),
     "training": ("training", "whole training steps; see `galore-fp8 bench training --help`"),
 }
 TRAINING = "training"  # runs in processes of its own, and has its own command line
+FINE_TUNING = "fine_tuning"  # downloads a model, and composes a config as `train` does
 _SUMMARIES: dict[str, Callable] = {"geometric mean": statistics.geometric_mean, "least": min}
 _RATES = {"flops": "TFLOP/s", "bytes": "TB/s"}
 _STANDARD_KEYS = {"case", "seconds", "ours", "peer", "table", *_RATES}
-_PACKAGES = ("torch", "triton", "transformers", "sgl-deep-gemm", "torchao", "liger-kernel", "galore-torch")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "sgl-deep-gemm",
+    "torchao",
+    "liger-kernel",
+    "galore-torch",
+    "trl",
+    "peft",
+)
 _TRAINING_HELP = f"""\
 Time whole training steps, ours beside other libraries', each in its own process.
 
@@ -86,7 +98,7 @@ def main(argv: list[str]) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
 
     status = 0
-    usual = [name for name in BENCHMARKS if name != TRAINING or not options.quick]
+    usual = [name for name in BENCHMARKS if name != FINE_TUNING and (name != TRAINING or not options.quick)]
     for name in dict.fromkeys(options.names or usual):
         try:
             if name == TRAINING:
@@ -115,7 +127,8 @@ def _run(name: str, folder: Path, quick: bool) -> None:
     module, start = import_module(f"galore_fp8.tools.bench.{BENCHMARKS[name][0]}"), time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        rows = getattr(module, f"bench_{name}")(device, quick=quick)
+        extra = {"load_config": load_config} if name == FINE_TUNING else {}
+        rows = getattr(module, f"bench_{name}")(device, quick=quick, **extra)
     notes = list(dict.fromkeys(str(warning.message) for warning in caught))
     print(f"\n{name} on {device_name(device)}, measured in {time.perf_counter() - start:.0f} s")
     print(format_rows(rows), *(f"note: {note}" for note in notes), sep="\n", flush=True)

@@ -84,6 +84,15 @@ class Pretrained:
                 )
         return torch.cat(values).view(shape)
 
+    @functools.cached_property
+    def matrix_rms(self) -> float:
+        """The median over the middle layer's matrices; NaN if the files have none."""
+        layer = f".layers.{self.config.num_hidden_layers // 2}."
+        names = [name for name in self._weight_files if layer in name and name.endswith(".weight")]
+        values = (self._values(name) for name in names)
+        sizes = [value.float().square().mean().sqrt() for value in values if value.dim() == 2]
+        return torch.tensor(sizes).median().item()
+
     def _values(self, name: str) -> Tensor:
         """A weight as it is stored, or in fp32 if that is in FP8."""
         files, scale_name = self._weight_files, name + SCALE_SUFFIX

@@ -28,7 +28,7 @@ Depth = Annotated[int, Field(ge=1, le=2**10)]
 Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
-_TUNED_WIDTH = 512  # at which the presets give their rates
+TUNED_WIDTH = 512  # at which the presets give their rates
 # The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
 _FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 
@@ -334,7 +334,7 @@ class Config:
 def choose_defaults(config: Config) -> Config:
     """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
     command = config.given()
-    widening = max(1, config.model.hidden_size / _TUNED_WIDTH)
+    widening = max(1, config.model.hidden_size / TUNED_WIDTH)
     from_scratch = {"scale": config.optim.scale / widening**config.optim.width_exponent}
     if config.optim.width_exponent and "optim.lr" not in command.keys:
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.

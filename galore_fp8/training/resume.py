@@ -33,6 +33,7 @@ from galore_fp8.training.folder import (
     write_run,
 )
 from galore_fp8.training.plan import PLANNED_KEYS, fit_to_memory
+from galore_fp8.training.rates import follows_weights
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +136,8 @@ def begin_run(folder: Path, record: RunRecord, asked: Config, corpus: Corpus, st
         save_tokenizer(record.config, corpus, folder / TOKENIZER)
         return record
     logger.info("resuming %s after step %d", folder, step)
-    planned = PLANNED_KEYS if record.config.train.memory_limit_gib else ()
+    planned = {*PLANNED_KEYS} if record.config.train.memory_limit_gib else set()
+    planned |= {"optim.scale"} if follows_weights(asked) else set()
     if kept := [
         text for key, text in _changes(record.config.flat(), asked.flat()).items() if key not in planned
     ]:

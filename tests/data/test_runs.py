@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
@@ -50,6 +51,14 @@ def test_chats_train_with_no_length_given_and_export_with_their_template(tmp_pat
     )
 
     assert train(load_config([*settings, "train.epochs=4"]))["step"] == 4 * sequences
+
+
+@pytest.mark.parametrize(("sequences", "steps"), [(5, 15), (10, 24), (31, 31), (800, 100)])
+def test_chats_take_one_epoch_unless_that_is_too_few_steps(settings, sequences, steps):
+    config = load_config(settings)
+    corpus = load_data(config)
+    with mock.patch.object(type(corpus), "train_sequences", sequences):
+        assert fit_to_data(config, corpus, 1).train.steps == steps
 
 
 def test_what_the_user_gives_and_what_a_run_recorded_stay(settings):

@@ -4,7 +4,9 @@ import dataclasses
 import json
 
 import pytest
+import torch
 import yaml
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from galore_fp8.cli.config import CONFIG_DIR, load_config
 from galore_fp8.cli.main import main
@@ -99,9 +101,40 @@ def test_the_loss_before_the_first_update_is_logged_once(base, tmp_path):
     rows = read_metrics(folder)
     assert [row["step"] for row in rows] == [0, 1, 2, 3]
     assert rows[0]["val_loss"] == pytest.approx(trained["val_loss"], abs=1e-6)
-    assert rates(read_run(folder).config) == (5e-5, 1)
+    recorded = rates(read_run(folder).config)
+    assert recorded == pytest.approx((5e-5, 200 * 0.02), rel=0.05)
     # A command may leave `model.pretrained` to the record, and still name a preset.
     assert rates(find_run(load_config([f"run_dir={folder}", "optim=galore_c4"]), 1)[1]) == (5e-5, 1)
+    train(small_config(tmp_path, *settings, "train.steps=4", "optim=galore"))
+    assert rates(read_run(folder).config) == recorded
+
+
+@pytest.mark.parametrize(
+    ("rms", "width", "given", "scale"),
+    [
+        (0.2, 32, "", 40),
+        (0.02, 2048, "model.hidden_size=2048", 2),
+        (0.1, 32, "optim.lr=1e-4", 1),
+        (0.1, 32, "optim=adamw", 1),
+    ],
+)
+def test_the_default_rate_follows_the_size_of_the_weights(rms, width, given, scale, tmp_path, caplog):
+    caplog.set_level("INFO", "galore_fp8")
+    sizes = {
+        "hidden_size": width,
+        "head_dim": 16,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=264, initializer_range=rms, **sizes))
+    model.save_pretrained(tmp_path / "model")
+    settings = [f"model.pretrained={tmp_path}/model", "data.tokenizer=bytes", *given.split()]
+    for steps in (1, 2):
+        train(small_config(tmp_path, *settings, f"train.steps={steps}"))
+        assert read_run(tmp_path / "run").config.optim.scale == pytest.approx(scale, rel=0.05)
+    assert "resuming" in caplog.text and "would differ" not in caplog.text
 
 
 @pytest.mark.hub
@@ -112,7 +145,7 @@ def test_a_real_model_improves_with_no_rate_given(tmp_path):
     except (OSError, ValueError) as error:
         pytest.skip(str(error))
     brief = "train.steps=2 train.seq_len=64 train.micro_batch_size=2 train.eval_sequences=8 precision=fp32"
-    quiet = "train.preflight=false checkpoint.enabled=false logger=none optim=adamw"
+    quiet = "train.preflight=false checkpoint.enabled=false logger=none"
     paths = [f"model.pretrained={name}", f"run_dir={tmp_path}/run", f"data.cache_dir={tmp_path}/cache"]
     train(load_config([*brief.split(), *quiet.split(), *paths]))
     first, last = read_metrics(tmp_path / "run")

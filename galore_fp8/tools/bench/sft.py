@@ -19,7 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from galore_fp8.data import Corpus
 from galore_fp8.data.batch import spell_out
 from galore_fp8.models.hf import to_transformers
-from galore_fp8.training.build import model_config
+from galore_fp8.training.build import learning_rate, model_config
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import open_once
 
@@ -64,8 +64,6 @@ def sft_trainer(config: Config, corpus: Corpus, method: str, device: torch.devic
             optim=_OPTIMIZERS.get(method, "adamw_torch_fused"), learning_rate=optim.lr,
             adam_beta1=optim.betas[0], adam_beta2=optim.betas[1], adam_epsilon=optim.eps,
             weight_decay=optim.weight_decay, max_grad_norm=train.clip or 0.0,
-            lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs={"min_lr_rate": optim.final_lr_ratio},
-            warmup_steps=round(optim.warmup * train.steps),
         )  # fmt: skip
         arguments._n_gpu = min(arguments.n_gpu, 1)  # else it refuses a machine with several GPUs
         trainer = trl.SFTTrainer(
@@ -76,6 +74,10 @@ def sft_trainer(config: Config, corpus: Corpus, method: str, device: torch.devic
             optimizer_cls_and_kwargs=fp8,
         )
         trainer.remove_callback(transformers.PrinterCallback)
+        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            trainer.create_optimizer(),
+            lambda done: learning_rate(config, min(done + 1, train.steps)) / optim.lr,
+        )
         yield trainer
 
 

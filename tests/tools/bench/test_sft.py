@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from galore_fp8.cli.bench import plan_jobs
-from galore_fp8.data.batch import Batch
 from galore_fp8.tools.bench import sft
 from galore_fp8.tools.bench.training import ours, sft_peers
-from galore_fp8.training.build import build, summed_loss
+from galore_fp8.training.build import build
+from galore_fp8.training.step import Stepper
 
 pytest.importorskip("trl")
 
@@ -37,16 +37,16 @@ def varlen_by_hand(q, k, v, offsets, _, longest, __, *, scale, window_size, **op
 
 
 @pytest.mark.parametrize("varlen", [False, True])
-def test_trl_has_our_loss_on_our_batch(varlen, monkeypatch):
+def test_trl_takes_the_steps_of_our_adamw(varlen, monkeypatch):
     if varlen:
         monkeypatch.setattr(sft, "_attention", lambda *_: sft._ATTENTION)
         monkeypatch.setattr(sft, "varlen_attn", varlen_by_hand)
-    run = build(job("trl_adamw", "train.steps=1").config)
-    batch = Batch.of(run.loader.batch(0))
+    run = build(job("trl_adamw", "optim.lr=0.01", "optim.scale=1", "optim.eps=1e-20").config)
     with sft.sft_trainer(run.config, run.corpus, "adamw", torch.device("cpu")) as trainer:
         trainer.model.load_state_dict(run.model.state_dict())
         loss = trainer.train().training_loss
-    assert loss == pytest.approx(summed_loss(run.model, batch, "fp32").item() / batch.counted, abs=1e-5)
+    stepper = Stepper(run)
+    assert loss == pytest.approx(sum(stepper(step).read()["loss"] for step in (1, 2, 3)) / 3, abs=1e-5)
 
 
 def test_both_sides_count_the_same_tokens_and_no_padding():

@@ -1,0 +1,32 @@
+"""The default rate of a fine-tune follows the size of the weights that it starts from."""
+
+import dataclasses
+import math
+
+from galore_fp8.optim.rules import RULES
+from galore_fp8.training.config import TUNED_WIDTH, Config
+from galore_fp8.training.corpus import open_once
+
+_SCALE_OVER_RMS = 200  # chosen on SmolLM2-135M-Instruct
+
+
+def follows_weights(config: Config) -> bool:
+    """Whether `optim.scale` is left to `fit_to_weights`."""
+    optim, has_rate = config.optim, config.given().keys.keys() & {"optim.lr", "optim.scale"}
+    orthogonalises = optim.method == "galore" and RULES[optim.rule].orthogonalises
+    return config.model.pretrained is not None and orthogonalises and not has_rate
+
+
+def fit_to_weights(config: Config) -> Config:
+    """An orthogonalised step has the same size in every model, though their weights differ many times over.
+
+    So the scale is in proportion to the weights, and falls with the width as it does in pretraining.
+    """
+    if not follows_weights(config):
+        return config
+    source = open_once(config.model.pretrained)
+    scale = _SCALE_OVER_RMS * source.matrix_rms / math.sqrt(max(1, source.config.hidden_size / TUNED_WIDTH))
+    if not 0 < scale < math.inf:  # Loading says what is wrong with such weights.
+        return config
+    optim = dataclasses.replace(config.optim, scale=float(f"{scale:.2g}"))
+    return dataclasses.replace(config, optim=optim).given_by(config.given())
