@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -74,20 +74,20 @@ class World:
 
     Attributes:
         launched: A launcher started this process, so there is a process group, if only of one.
+        collective_sms: The SMs that a collective may hold while other kernels run.
         steps: The channel for what is said every step.
         setup: The channel for waits that may be long.
         saves: The channel of the thread that writes checkpoints.
-        collective_sms: The SMs that a collective may hold while other kernels run.
     """
 
     device: torch.device
     rank: int = 0
     size: int = 1
     launched: bool = False
+    collective_sms: int = 0
     steps: Channel = Channel()
     setup: Channel = Channel()
     saves: Channel = Channel()
-    collective_sms: int = 0
 
     @property
     def is_main(self) -> bool:
@@ -164,7 +164,7 @@ def _join_launched(size: int, timeout: timedelta) -> World:
     if backend == "gloo" and not on_cpu:
         logger.warning("%d ranks share %d visible GPU(s), which is slower than one on each", on_node, cards)
     channels = [Channel(cast(dist.ProcessGroup, group)) for group in groups]  # every rank is a member
-    return replace(World(device, state.process_index, size, True, *channels), collective_sms=sms)
+    return World(device, state.process_index, size, True, sms, *channels)
 
 
 def limit_nccl() -> int:
