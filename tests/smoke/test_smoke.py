@@ -43,7 +43,7 @@ def one_wrong_element(monkeypatch):
 
 @pytest.mark.parametrize("check", checks(fp8=True), ids=lambda check: check.kernel)
 def test_every_kernel_passes(device, check, monkeypatch):
-    monkeypatch.setattr(portable, "multiprocessors", lambda device: 2)  # fewer programs to interpret
+    monkeypatch.setattr(portable, "free_multiprocessors", lambda device: 2)  # fewer to interpret
     assert run_check(check, MODEL, True, device).fault is None
 
 

@@ -87,7 +87,7 @@ def test_few_tiles_over_a_long_k_are_split_and_stay_deterministic(gemm_device):
 
 
 def test_a_thin_last_wave_gets_its_own_launch(gemm_device, monkeypatch):
-    monkeypatch.setattr(blockwise, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(blockwise, "free_multiprocessors", lambda device: 2)
     assert first_launch_rows(530, 128, 4096, True, 2) == 512
     a, b = operand(530, 4096, device=gemm_device), operand(128, 4096, seed=1, device=gemm_device)
     with fenced(530, 128, dtype=torch.float32, device=gemm_device) as out:

@@ -43,7 +43,7 @@ OFFSETS = {
 @pytest.fixture(autouse=True)
 def few_portable_programs(monkeypatch):
     """Each then walks several tiles and groups, as it does in a large problem."""
-    monkeypatch.setattr(portable, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(portable, "free_multiprocessors", lambda device: 2)
 
 
 def indices(values, device, dtype=torch.int32):

@@ -128,7 +128,7 @@ def test_fp8_fast_accumulation(device):
 @pytest.mark.parametrize("layout", ["transposed", "unaligned"])
 def test_persistent_tma_tiles(layout, monkeypatch):
     """Twenty tiles, in a whole group of rows and a short one, for seven programs."""
-    monkeypatch.setattr("galore_fp8.kernels.product.kernel.multiprocessors", lambda device: 7)
+    monkeypatch.setattr("galore_fp8.kernels.product.kernel.free_multiprocessors", lambda device: 7)
     a, b = (LAYOUTS[layout](x) for x in pair(152, 40, 30, "cpu"))
     out = torch.full((152, 30), torch.nan)
     launch_product(operand(a), operand(b.mT), [out], Tiles(16, 16, 32, 4, 3, 2, tma=True, resident=1))
