@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from galore_fp8.optim.options import Options, check_options
+from galore_fp8.optim.rules import RULES
 
 Auto = Literal["auto"]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
@@ -28,7 +29,7 @@ Depth = Annotated[int, Field(ge=1, le=2**10)]
 Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
-TUNED_WIDTH = 512  # at which the presets give their rates
+_TUNED_WIDTH = 512  # at which the presets give their rates
 # The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
 _FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 
@@ -150,6 +151,10 @@ class OptimConfig(Options):
     def projected(self) -> bool:
         """Whether backward adds to the optimizer's own buffers: below full rank, only low-rank gradients."""
         return self.method == "galore" and (self.gradient == "projected" or self.rank == "full")
+
+    @property
+    def orthogonalises(self) -> bool:
+        return self.method == "galore" and RULES[self.rule].orthogonalises
 
     @property
     def cut_by(self) -> str | None:
@@ -331,14 +336,19 @@ class Config:
         return dataclasses.replace(self, _origin=(command, self.flat()))
 
 
+def widening(width: int) -> float:
+    """How many times wider a model is than those on which the rates were chosen; at least 1."""
+    return max(1, width / _TUNED_WIDTH)
+
+
 def choose_defaults(config: Config) -> Config:
     """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
     command = config.given()
-    widening = max(1, config.model.hidden_size / TUNED_WIDTH)
-    from_scratch = {"scale": config.optim.scale / widening**config.optim.width_exponent}
+    wider = widening(config.model.hidden_size)
+    from_scratch = {"scale": config.optim.scale / wider**config.optim.width_exponent}
     if config.optim.width_exponent and "optim.lr" not in command.keys:
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
-        from_scratch["head_scale"] = config.optim.head_scale / widening
+        from_scratch["head_scale"] = config.optim.head_scale / wider
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
     # An experiment's rank is for the low-rank presets, though it is composed after them all.
     rank: dict[str, Any] = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}

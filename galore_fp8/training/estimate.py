@@ -89,10 +89,6 @@ class Sizes:
     def reuses_weights(self) -> bool:
         return self.config.train.reuse_weights and not self.sharded
 
-    @property
-    def orthogonalises(self) -> bool:
-        return self.config.optim.method == "galore" and RULES[self.config.optim.rule].orthogonalises
-
     def under(self, config: Config) -> "Sizes":
         """For a config with the same weights and optimizer."""
         sizes = copy.copy(self)

@@ -71,7 +71,7 @@ def _optimizer_floor(sizes: Sizes, ceilings: Ceilings, ranks: int) -> float:
     update = max(traffic / ceilings.bytes_per_s, flops / ceilings.bf16_flops) / (
         ranks if sizes.sharded else 1
     )
-    if not sizes.orthogonalises:
+    if not sizes.config.optim.orthogonalises:
         return update
     orthogonalising = layers * sum(newton_schulz_flops(*each.moment_shape) for each in _layer(sizes))
     return update + orthogonalising / ceilings.bf16_flops / (ranks if sizes.sharded or not low_rank else 1)

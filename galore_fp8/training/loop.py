@@ -26,12 +26,10 @@ from galore_fp8.training.folder import (
     RunRecord,
     claim,
     has_work,
-    read_run,
 )
 from galore_fp8.training.guards import first_non_finite, huge_weights, require_room
 from galore_fp8.training.monitor import Monitor
 from galore_fp8.training.plan import explain_out_of_memory
-from galore_fp8.training.rates import fit_to_weights
 from galore_fp8.training.samples import Sampler
 from galore_fp8.training.signals import StopSignals
 from galore_fp8.training.step import Stepper
@@ -62,11 +60,8 @@ def train(config: Config) -> Row | None:
         record, last_good = world.from_main(lambda: resume.plan_run(config, corpus, world.size, folder))
         require_room(record.config, record.model, world)
         # Only now are a pretrained model's weights worth fetching.
-        saved_scale = world.from_main(lambda: read_run(folder).config.optim.scale if resumed else None)
+        record = world.from_main(lambda: resume.with_fitted_scale(folder, record))
         config = record.config
-        if config.optim.scale != saved_scale:  # A preset that is chosen anew resets it.
-            config = world.from_main(lambda: fit_to_weights(record.config))
-        record = dataclasses.replace(record, config=config)
         stack.enter_context(explain_out_of_memory(config, record.model, world.size))
 
         run = build(config, world, corpus, record.model)

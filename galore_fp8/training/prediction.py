@@ -45,7 +45,7 @@ def sent_bytes(sizes: Sizes, ranks: int, orthogonal_bytes: int = 2) -> float:
     bucket_of = {slot.weight: bucket for bucket in buckets for slot in bucket.slots}
     total = sum(_gradients(sizes, weight, bucket_of.get(weight), ranks) for weight in sizes.weights)
     total += sum(_bases(sizes, bucket, ranks) for bucket in buckets)
-    if sizes.orthogonalises:
+    if sizes.config.optim.orthogonalises:
         total += sum(_newton_schulz(sizes, bucket, ranks, orthogonal_bytes) for bucket in buckets)
     if sizes.sharded:
         total += sum(_gathered(sizes, weight, ranks) for weight in sizes.weights if weight.role not in UNCUT)

@@ -3,8 +3,7 @@
 import dataclasses
 import math
 
-from galore_fp8.optim.rules import RULES
-from galore_fp8.training.config import TUNED_WIDTH, Config
+from galore_fp8.training.config import Config, widening
 from galore_fp8.training.corpus import open_once
 
 _SCALE_OVER_RMS = 200  # chosen on SmolLM2-135M-Instruct
@@ -12,9 +11,8 @@ _SCALE_OVER_RMS = 200  # chosen on SmolLM2-135M-Instruct
 
 def follows_weights(config: Config) -> bool:
     """Whether `optim.scale` is left to `fit_to_weights`."""
-    optim, has_rate = config.optim, config.given().keys.keys() & {"optim.lr", "optim.scale"}
-    orthogonalises = optim.method == "galore" and RULES[optim.rule].orthogonalises
-    return config.model.pretrained is not None and orthogonalises and not has_rate
+    has_rate = config.given().keys.keys() & {"optim.lr", "optim.scale"}
+    return config.model.pretrained is not None and config.optim.orthogonalises and not has_rate
 
 
 def fit_to_weights(config: Config) -> Config:
@@ -25,7 +23,7 @@ def fit_to_weights(config: Config) -> Config:
     if not follows_weights(config):
         return config
     source = open_once(config.model.pretrained)
-    scale = _SCALE_OVER_RMS * source.matrix_rms / math.sqrt(max(1, source.config.hidden_size / TUNED_WIDTH))
+    scale = _SCALE_OVER_RMS * source.matrix_rms / math.sqrt(widening(source.config.hidden_size))
     if not 0 < scale < math.inf:  # Loading says what is wrong with such weights.
         return config
     optim = dataclasses.replace(config.optim, scale=float(f"{scale:.2g}"))

@@ -33,7 +33,7 @@ from galore_fp8.training.folder import (
     write_run,
 )
 from galore_fp8.training.plan import PLANNED_KEYS, fit_to_memory
-from galore_fp8.training.rates import follows_weights
+from galore_fp8.training.rates import fit_to_weights, follows_weights
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +73,13 @@ def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> t
     start_loss = saved.start_loss or math.log(sizes.vocab_size)
     wanted = dataclasses.replace(wanted, wandb_id=saved.wandb_id, start_loss=start_loss)
     return wanted, last_good_step(folder, saved)
+
+
+def with_fitted_scale(folder: Path, record: RunRecord) -> RunRecord:
+    """A run that resumes keeps its `optim.scale`, unless a preset that is chosen anew has reset it."""
+    if has_work(folder) and read_run(folder).config.optim.scale == record.config.optim.scale:
+        return record
+    return dataclasses.replace(record, config=fit_to_weights(record.config))
 
 
 def starting_step(folder: Path, config: Config, step: int) -> int:

@@ -149,7 +149,7 @@ def _join_launched(size: int, timeout: timedelta) -> World:
     on_cpu = device.type == "cpu"
     _check_environment(size, on_cpu)
     backend = "gloo" if on_cpu or on_node > cards else "nccl"  # NCCL refuses two ranks on one card.
-    sms = limit_nccl() if backend == "nccl" and size > 1 else 0
+    sms = _limit_nccl() if backend == "nccl" and size > 1 else 0
     try:
         state = PartialState(cpu=on_cpu, backend=backend, timeout=timeout)
         atexit.register(_leave)
@@ -167,7 +167,7 @@ def _join_launched(size: int, timeout: timedelta) -> World:
     return World(device, state.process_index, size, True, sms, *channels)
 
 
-def limit_nccl() -> int:
+def _limit_nccl() -> int:
     """Bound the SMs of NCCL's kernels, unless the user has. Returns how many to leave them."""
     limit = os.environ.setdefault("NCCL_MAX_CTAS", str(_COLLECTIVE_SMS))
     if not limit.isdecimal():

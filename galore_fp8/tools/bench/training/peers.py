@@ -110,31 +110,23 @@ class _Trainer:
         head = self.model.lm_head.weight
         tables = [p for name, p in params if p.dim() > 1 and "_proj" not in name and p is not head]
         vectors = [param for _, param in params if param.dim() == 1]
-        plain = [
-            {"params": tables, "share": 1.0},
-            {
-                "params": [head],
-                "share": optim.head_scale,
-                "weight_decay": optim.weight_decay / optim.head_scale,
-            },
-            {"params": vectors, "share": 1.0, "weight_decay": 0.0},
-        ]
         adam: dict[str, Any] = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
 
-        def of_matrices(share: float) -> dict[str, Any]:
-            return {"params": matrices, "share": share, "weight_decay": optim.weight_decay / share}
+        def at(share: float, members: list[Tensor]) -> dict[str, Any]:
+            return {"params": members, "share": share, "weight_decay": optim.weight_decay / share}
 
+        plain = [at(1.0, tables), at(optim.head_scale, [head]), at(1.0, vectors) | {"weight_decay": 0.0}]
         if self.name == "galore_torch":
             rank = optim.rank_for(self.model.config.hidden_size)
             low_rank = {"rank": rank, "update_proj_gap": self.gap, "scale": optim.scale, "proj_type": "std"}
-            groups = [*plain, of_matrices(1.0) | low_rank]
+            groups = [*plain, at(1.0, matrices) | low_rank]
             self.optimizers = [import_galore_torch().AdamW(groups, no_deprecation_warning=True, **adam)]
         elif self.name == "torchao_muon":
-            group = of_matrices(optim.scale * optim.orthogonal_rms / _MUON_RMS)
+            group = at(optim.scale * optim.orthogonal_rms / _MUON_RMS, matrices)
             muon = torch.optim.Muon([group], momentum=optim.betas[0], adjust_lr_fn="match_rms_adamw")
             self.optimizers = [muon, torch.optim.AdamW(plain, fused=True, **adam)]
         else:
-            self.optimizers = [torch.optim.AdamW([*plain, of_matrices(optim.scale)], fused=True, **adam)]
+            self.optimizers = [torch.optim.AdamW([*plain, at(optim.scale, matrices)], fused=True, **adam)]
 
     def find_gradients(self) -> Tensor:
         for tokens in self.batch:
