@@ -89,18 +89,18 @@ def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, 
     for separator, rows in tables.items():
         # A comment is no row of the table, and nor is a title that a blank line sets off.
         solid = [row for row in rows if row[1][0][:1] != "#" and "".join(top[row[0] :][:1]).strip(",;|\t\n ")]
-        for (line, cells), (_, below) in itertools.pairwise([*rows, (0, [])]):
+        for index, (line, cells) in enumerate(rows):
+            rest = [row for _, row in rows[index + 1 :]]
             filled = _filled(cells)
             rivals = sum(len(_filled(row)) >= len(filled) for above, row in solid if above < line)
-            over_numbers = all(map(is_words, filled)) and not all(map(is_words, _filled(below)))
-            over_numbers &= len(below) == len(cells) > 1
+            over_numbers = all(map(is_words, filled)) and _starts_numbers(rest, len(cells))
             named = any(map(is_words, called(cells, wanted)))  # Else it is a value that reads like the name.
             if named or (not wanted and names_chats(cells)):
                 if wanted or over_numbers or rivals <= (len(cells) == 1):
                     found.append((0, line, -len(cells), separator, cells))
             elif over_numbers and not wanted and not rivals:
                 # Above text, several words may as well be the first document.
-                most = [1 if options.strict and is_words(cell) else 3 for cell in below]
+                most = [1 if options.strict and is_words(cell) else 3 for cell in rest[0]]
                 if all(len(cell.split()) <= words for cell, words in zip(cells, most, strict=True)):
                     found.append((1, line, -len(cells), separator, cells))
     if not found:
@@ -119,6 +119,15 @@ def _csv_header(path: Path, top: list[str], options: ReadOptions) -> tuple[int, 
 
 def _filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
+
+
+def _starts_numbers(rows: list[list[str]], width: int) -> bool:
+    """Whether a column of a table holds a number in the first row, and in most. A text may be "1984"."""
+    if not rows or len(rows[0]) != width or width == 1:
+        return False
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    filled = (_filled(list(column)) for column in columns if column[0].strip())
+    return any(not is_words(cells[0]) and 2 * sum(map(is_words, cells)) < len(cells) for cells in filled)
 
 
 def _could_be_several_rows(cells: list[str]) -> bool:

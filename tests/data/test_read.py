@@ -282,6 +282,7 @@ FAULTS = {
     "files.jsonl": ('{"file": "résumé1.pdf", "n": 3}\n{"file": "my 报告.pdf"}\n', r"\['file', 'n'\]"),
     "names.jsonl": ('{"name": "Zoë", "n": 3}\n' * 2, r"\['name', 'n'\]"),
     "reviews.csv": ("Good film,positive\nBad,0\n", "line 1: found no header.*data.columns"),
+    "titles.csv": ("Emma,good\n1984,bad\nMoby Dick,good\nBleak House,bad\n", "line 1: found no header"),
     "short.csv": ("id,text\n1,one\ntwo\n", "line 3: 1 fields under a header of 2"),
     "unclosed.jsonl": ('{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: invalid JSON"),
     "chat.jsonl": (
