@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         raise ValueError(f"--sequences must not be negative, got {arguments.sequences}")
     config = load_config(arguments.overrides, arguments.config_dir)
 
-    from galore_fp8.data.batch import spell_out  # Only now, since torch takes seconds to load.
+    from galore_fp8.data.loader import spell_out  # Only now, since torch takes seconds to load.
     from galore_fp8.training.corpus import fit_to_data, load_data
 
     corpus = load_data(config)

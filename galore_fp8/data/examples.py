@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from galore_fp8.data.batch import COUNTED, PADDING, STARTS
 from galore_fp8.data.cache import Cache
 from galore_fp8.data.chat import Rendered, Template, UnusableError, conversation_of
-from galore_fp8.data.loader import map_array
+from galore_fp8.data.loader import COUNTED, PADDING, STARTS, map_array
 from galore_fp8.data.pieces import held_out_size
 from galore_fp8.data.records import CHAT_COLUMNS, by_name, form_of
 from galore_fp8.data.sources import Source

@@ -1,4 +1,4 @@
-"""From a file to its bytes and its lines, and the options by which it is read."""
+"""From a file to its bytes, its lines and, for plain text, its documents; and the options of reading."""
 
 import bz2
 import collections
@@ -6,13 +6,16 @@ import contextlib
 import dataclasses
 import gzip
 import io
+import itertools
 import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+Document = Iterable[str]  # its text in parts, since a text file may be of any size
 
 PART_CHARS = 1 << 15
 MAX_RECORD_CHARS = 1 << 28  # a record is parsed whole, which takes a few times its size in memory
@@ -130,6 +133,14 @@ def read_lines(path: Path, options: ReadOptions, in_parts: bool = False) -> Iter
             number += error.object.count(b"\n", 0, error.start)
             byte = error.object[error.start]
             raise ValueError(f"{path}, line {number}: byte {byte:#04x} is not {encoding}; {advice}") from None
+
+
+def text_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
+    if options.sample_by == "document":
+        return iter([read_lines(path, options, in_parts=True)])
+    if options.sample_by == "line":
+        return ([line] for line in read_lines(path, options) if not line.isspace())
+    return (lines for blank, lines in itertools.groupby(read_lines(path, options), str.isspace) if not blank)
 
 
 def check_size(chars: int, path: Path, line: int) -> None:

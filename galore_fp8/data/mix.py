@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from galore_fp8.data.batch import with_marks
 from galore_fp8.data.cache import fingerprint
 from galore_fp8.data.corpus import Corpus, Part
-from galore_fp8.data.loader import Loader
+from galore_fp8.data.loader import Loader, with_marks
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""From a file of any format to its records or its documents."""
+"""From a JSON, CSV, Parquet or Arrow file to its records or its documents."""
 
 import io
 import itertools
@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from galore_fp8.data.files import ReadOptions, check_size, format_of, open_binary, read_lines
+from galore_fp8.data.files import Document, ReadOptions, check_size, format_of, open_binary, read_lines
 from galore_fp8.data.records import (
-    Document,
     Record,
     called,
     documents_of,
@@ -37,17 +36,11 @@ def whole_records(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]
         yield from ((f"{path}, line {line}", record) for line, record in records)
 
 
-def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
-    """A file's documents, the null and blank ones too."""
+def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
+    """The text of each record, the null and blank ones too."""
     kind = format_of(path)
-    if kind != "text":
-        records = {"json": _json_records, "csv": csv_records, "arrow": _arrow_records}[kind](path, options)
-        return documents_of(records, options.text_column, f"{path}, {'row' if kind == 'arrow' else 'line'}")
-    if options.sample_by == "document":
-        return iter([read_lines(path, options, in_parts=True)])
-    if options.sample_by == "line":
-        return ([line] for line in read_lines(path, options) if not line.isspace())
-    return (lines for blank, lines in itertools.groupby(read_lines(path, options), str.isspace) if not blank)
+    records = {"json": _json_records, "csv": csv_records, "arrow": _arrow_records}[kind](path, options)
+    return documents_of(records, options.text_column, f"{path}, {'row' if kind == 'arrow' else 'line'}")
 
 
 def _json_records(path: Path, options: ReadOptions) -> Iterable[Record]:

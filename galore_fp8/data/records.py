@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from galore_fp8.data.files import Document
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
 
 Record = tuple[int, Any]  # its line or row, and a dict of columns, a string or None
-Document = Iterable[str]  # its text in parts, since a text file may be of any size
 
 _SAMPLE_RECORDS = 200
 CHAT_COLUMNS = ("messages", "conversations", "conversation")

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from galore_fp8.data.cache import Cache, fingerprint
-from galore_fp8.data.files import ReadOptions, format_by_name, holds_ids
+from galore_fp8.data.files import ReadOptions, format_by_name, format_of, holds_ids, text_documents
 from galore_fp8.data.pieces import Piece, cut, take_chars
-from galore_fp8.data.read import read_file, whole_records
+from galore_fp8.data.read import read_documents, whole_records
 from galore_fp8.data.records import by_name, documents_of, form_of, hides_ids, without_nulls
 from galore_fp8.data.tables import is_plain_table
 
@@ -59,7 +59,8 @@ class Source:
 
     def read(self, shard: int) -> Iterator[Piece]:
         if self.files:
-            documents = read_file(self.files[shard], self.options)
+            file = self.files[shard]
+            documents = (text_documents if format_of(file) == "text" else read_documents)(file, self.options)
         else:
             place = f"{self.label}, shard {shard}, row"
             documents = documents_of(enumerate(self._rows(shard), 1), self.options.text_column, place)

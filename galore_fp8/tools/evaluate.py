@@ -7,7 +7,7 @@ import torch
 from tqdm import tqdm
 
 from galore_fp8.data import Corpus, load_held_out
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 from galore_fp8.models import Architecture, Decoder
 from galore_fp8.models.hf import open_pretrained, open_tokenizer
 from galore_fp8.ops.weight import keeping_operands

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from galore_fp8.data import Corpus, Loader
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 from galore_fp8.kernels.dispatch import describe_paths
 from galore_fp8.kernels.language import round_up
 from galore_fp8.models import Architecture, Decoder

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from galore_fp8.data.batch import Batch
 from galore_fp8.data.corpus import Part
+from galore_fp8.data.loader import Batch
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
 from galore_fp8.models import Decoder
 from galore_fp8.training.build import Run, summed_loss

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 from galore_fp8.kernels.language import round_up
 
 # Enough for plain steps and the default cohorts. A graph takes driver memory, which no cap of torch's counts.

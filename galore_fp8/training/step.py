@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 from galore_fp8.errors import BatchError
 from galore_fp8.models import Architecture
 from galore_fp8.models.mixture import Choices

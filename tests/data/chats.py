@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from galore_fp8.data.batch import spell_out
+from galore_fp8.data.loader import spell_out
 
 # « and » stand where generation markers would.
 CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from galore_fp8.data import load_corpus, load_held_out
-from galore_fp8.data.batch import Batch
 from galore_fp8.data.examples import length_for, pack_whole
+from galore_fp8.data.loader import Batch
 from galore_fp8.models import Architecture, Decoder
 from tests.data.chats import documents, make_tokenizer, plain, small_talk, write_records
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from galore_fp8.data import load_corpus, sources, stream
-from galore_fp8.data.loader import permute
+from galore_fp8.data.loader import Batch, permute
 from tests.data.documents import documents_of, prose
 
 
@@ -54,8 +54,8 @@ def test_resuming_gives_the_same_batches_without_reading_from_the_start(corpus, 
     loader = corpus.train_loader(12)
     batches = [loader.batch(step) for step in range(260)]
     state = json.loads(json.dumps(loader.state_dict()))
-    opened, real = [], sources.read_file
-    monkeypatch.setattr(sources, "read_file", lambda *arguments: opened.append(1) or real(*arguments))
+    opened, real = [], sources.read_documents
+    monkeypatch.setattr(sources, "read_documents", lambda *arguments: opened.append(1) or real(*arguments))
     resumed = corpus.train_loader(12)
     resumed.load_state_dict(state)
     assert all(torch.equal(resumed.batch(step), batches[step]) for step in (257, 258, 259))
@@ -107,3 +107,10 @@ def test_bad_requests(corpus):
 def test_random_tokens_cover_their_vocabulary():
     batch = load_corpus("random:50", seq_len=64).train_loader(32).batch(0)
     assert batch.unique().tolist() == list(range(50))
+
+
+def test_a_document_ends_with_its_end_token_or_its_sequence():
+    batch = Batch.of(torch.tensor([[5, 0, 5, 5, 0, 0, 5, 9], [5, 5, 5, 5, 5, 5, 0, 5]]), end_of_document=0)
+    assert batch.offsets.tolist() == [0, 2, 5, 6, 7, 14]
+    assert batch.padded(8).offsets.tolist() == [0, 2, 5, 6, 7, 14, 14, 14]
+    assert batch.targets[0].tolist() == [0, 5, 5, 0, 0, 5, 9] and batch.counted == 14

@@ -4,8 +4,8 @@ import torch
 
 from galore_fp8.cli.config import load_config
 from galore_fp8.data import load_corpus, stream
-from galore_fp8.data.batch import Batch
 from galore_fp8.data.corpus import Part
+from galore_fp8.data.loader import Batch
 from galore_fp8.data.mix import mix
 from galore_fp8.training.corpus import load_data, load_on_all
 from galore_fp8.training.parallel import join_world

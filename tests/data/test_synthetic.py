@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from galore_fp8.data import load_corpus
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 
 
 def test_random_chats_have_their_mean_length_and_uncounted_prompts():

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from galore_fp8.data.batch import IGNORED, Batch
+from galore_fp8.data.loader import IGNORED, Batch
 from galore_fp8.models import Architecture, Decoder
 from galore_fp8.ops import head
 from tests.support.accuracy import relative_error

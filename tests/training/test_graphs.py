@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 from galore_fp8.tools.bench.training import ours
 from galore_fp8.training import graphs
 from galore_fp8.training.build import build

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from galore_fp8.data import Corpus
-from galore_fp8.data.batch import spell_out
+from galore_fp8.data.loader import spell_out
 from galore_fp8.models.hf import to_transformers
 from galore_fp8.training.build import learning_rate, model_config
 from galore_fp8.training.config import Config

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch.nn.functional as F
 
-from galore_fp8.data.batch import Batch
+from galore_fp8.data.loader import Batch
 from galore_fp8.training.evaluation import validation_loss
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
