@@ -19,7 +19,7 @@ from galore_fp8 import __version__
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.tables import format_seconds, format_table
 from galore_fp8.tools.bench import BenchRow
-from galore_fp8.tools.bench.training import results
+from galore_fp8.tools.bench.training import races, results
 from galore_fp8.tools.bench.training.jobs import (
     CONTENDERS,
     CPU_DEFAULT,
@@ -216,6 +216,9 @@ def _training(argv: list[str]) -> int:
     for workload, group in results.by_workload(rows).items():
         print(f"\n{results.table(workload, group)}", flush=True)
     results.plot(rows, folder)
+    if finished := races.races(rows):
+        print("", *(f"{format_table(race.cells())}\n" for race in finished), sep="\n", end="")
+        races.plot(finished, folder)
     print(f"\nMemory is the peak in GiB. Figures and plot: {folder}")
     return int(any(row["status"] != "ok" and CONTENDERS[row["contender"]].ours for row in fresh))
 
@@ -258,7 +261,7 @@ def _parse_training(argv: list[str]) -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/bench"), metavar="DIR", help="earlier figures there are kept")
     add("--steps", type=int, default=4, metavar="N", help="the fewest timed steps (default: 4)")
     add("--profile", action="store_true", help="also split one step of ours by family of kernels")
-    add("--whole", action="store_true", help="train every step, and give the time and the validation loss")
+    add("--whole", action="store_true", help="train every step, and give the time to each peer's loss")
     add("--at-once", type=int, default=at_once, metavar="N", help="processes that compile side by side")
     add("--timeout", type=float, default=900, metavar="SECONDS", help="for compiling, and for each contender")
     add("--plot-only", action="store_true", help="measure nothing, and show the figures in DIR")

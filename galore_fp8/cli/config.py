@@ -37,7 +37,7 @@ _KEY_FOR_A_PATH = {"data": "data.path", "model": "model.pretrained"}
 # The name of a deleted preset stays, since a run that began with it must still be found.
 PRESETS = {
     "model": "tiny llama_60m llama_130m llama_350m llama_1b llama_7b llama3_8b llama3_70b "
-    "qwen3_0.6b qwen3_8b qwen3_32b moe_tiny moe_7b qwen3_30b_a3b",
+    "qwen3_0.6b qwen3_8b qwen3_32b moe_tiny moe_60m moe_7b qwen3_30b_a3b",
     "data": "moby_dick c4 random",
     "optim": "adamw galore galore_projected galore_orthogonal galore_quality galore_full galore_c4 "
     "galore_paper muon",
@@ -45,7 +45,7 @@ PRESETS = {
     "parallel": "ddp fsdp",
     "logger": "wandb none",
     "experiment": "bench_1b bench_7b 7b_24gb 7b_16gb 7b_12gb 32b_80gb 70b_h200 30b_a3b_80gb "
-    "quality_60m c4_60m c4_130m c4_350m c4_1b c4_7b",
+    "quality_60m quality_1024 quality_2048 c4_60m c4_130m c4_350m c4_1b c4_7b",
 }
 
 _BASE = Config().to_dict()

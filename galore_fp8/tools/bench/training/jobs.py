@@ -76,6 +76,7 @@ CONTENDERS = {
     "trl_adamw": Contender("TRL, Liger, AdamW", f"{_SFT} {_EVERY_THIRD}", "sft_peers"),
 }
 _PRETRAINING = tuple(name for name in CONTENDERS if name != "grouped" and not name.startswith("trl_"))
+_RACING = ("default", "muon", "compiled", "torchao_muon")
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
 _QWEN3 = "model=qwen3_8b model.dtype=bf16 data=random"
@@ -101,7 +102,9 @@ WORKLOADS = {
     "60m": Workload(f"model=llama_60m {_SHORT}", ("default", "bf16")),
     "130m": Workload(f"model=llama_130m {_SHORT}", ("default", "bf16")),
     "350m": Workload(f"model=llama_350m {_SHORT}", ("default", "bf16")),
-    "quality": Workload("experiment=quality_60m", ("default", "muon", "compiled", "torchao_muon")),
+    "quality": Workload("experiment=quality_60m", _RACING),
+    "quality_1024": Workload("experiment=quality_1024", _RACING),
+    "quality_2048": Workload("experiment=quality_2048", _RACING),
     "tiny": Workload(
         "data=random data.path=random:256 model.dtype=bf16 train.seq_len=32 train.micro_batch_size=2 "
         "train.grad_accum=2",

@@ -1,0 +1,8 @@
+# 16 experts, of which a token meets 4, against the dense model of that active size. Give the text as data.path.
+grid:
+  experiment: quality_60m
+variants:
+  dense: {model.model_type: qwen3, model.intermediate_size: 1536}
+  galore: {model: moe_60m, optim.expert_rank: [48, 96, 192]}
+  galore_bf16: {model: moe_60m, precision: bf16}
+  adamw_bf16: {model: moe_60m, optim: adamw, precision: bf16, optim.scale: [0.01, 0.02, 0.04]}

@@ -1,0 +1,51 @@
+import math
+
+from galore_fp8.cli.main import main
+from galore_fp8.tools.bench.timing import whole_run
+from galore_fp8.tools.bench.training import races, results
+
+
+def run(contender, loss, seconds, *overrides, gib=4.0):
+    row = {"workload": " ".join(["quality", *overrides]), "contender": contender, "device": "A"}
+    return row | whole_run(1, [seconds], loss) | {"status": "ok", "allocated_gib": gib, "reserved_gib": gib}
+
+
+ROWS = [
+    run("compiled", 3.10, 100.0, gib=9.0),
+    run("compiled", 3.00, 100.0, "optim.scale=0.01", gib=9.0),
+    run("torchao_muon", 2.80, 120.0, gib=7.0),
+    run("default", 2.90, 80.0),
+    run("default", 3.00, 60.0, "train.steps=975"),
+    run("default", 3.05, 40.0, "train.steps=650"),
+    run("muon", 2.79, 90.0, gib=6.0),
+]
+
+
+def test_a_loss_is_reached_by_the_shortest_run_that_ends_at_or_below_the_peers_best():
+    (race,) = races.races(ROWS)
+    assert race.cells()[1:] == [
+        ["default", "2.9000", "1", "4.0", "60.0 (0.60)", "not reached"],
+        ["muon", "2.7900", "1", "6.0", "90.0 (0.90)", "90.0 (0.75)"],
+        ["compiled", "3.0000", "1", "9.0", "100.0 (1.00)", "not reached"],
+        ["torchao_muon", "2.8000", "1", "7.0", "120.0 (1.20)", "120.0 (1.00)"],
+    ]
+
+
+def test_a_lucky_seed_wins_nothing():
+    seeds = [run("default", loss, 50.0, f"seed={seed}") for seed, loss in enumerate([2.9, 3.2])]
+    diverging = [run("muon", loss, 50.0, f"seed={seed}") for seed, loss in enumerate([2.5, math.nan])]
+    (race,) = races.races([run("compiled", 3.0, 100.0), *seeds, *diverging])
+    assert race.cells()[1] == ["default", "3.0500", "2", "4.0", "not reached"]
+    assert [each.contender for each in race.best] == ["default", "compiled"]
+
+
+def test_another_model_or_text_is_another_race():
+    others = [run("default", 1.0, 1.0, key) for key in ("model.hidden_size=64", "data.path=easy.txt")]
+    assert races.races(ROWS + others) == races.races(ROWS)
+
+
+def test_the_command_shows_the_race_and_plots_it(tmp_path, capsys):
+    results.write_rows(tmp_path, ROWS)
+    assert main(["bench", "training", "--plot-only", "--out", str(tmp_path)]) == 0
+    assert "90.0 (0.75)" in capsys.readouterr().out
+    assert (tmp_path / races.FIGURE).read_bytes().startswith(b"\x89PNG")
