@@ -19,11 +19,11 @@ from torch.nn.attention.varlen import varlen_attn
 from galore_fp8.data import Corpus
 from galore_fp8.data.loader import spell_out
 from galore_fp8.models.hf import to_transformers
+from galore_fp8.tools.bench.lora import with_adapters
 from galore_fp8.training.build import learning_rate, model_config
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import open_once
 
-LORA_RANK = 16
 _ATTENTION = "torch_varlen"
 _PADDING_MULTIPLE = 128
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -121,12 +121,7 @@ def _model(config: Config, corpus: Corpus, method: str, device: torch.device) ->
         sizes = to_transformers(model_config(config, corpus.vocab_size))
         with device:
             model = models.from_config(transformers.AutoConfig.for_model(**sizes), **options)
-    if method != "lora":
-        return model
-    peft = importlib.import_module("peft")
-    lora = peft.LoraConfig("CAUSAL_LM", r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
-    # By default the adapters of a BF16 model are fp32, and each casts its input there and back.
-    return peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+    return with_adapters(model) if method == "lora" else model
 
 
 def _attention(config: Config, device: torch.device) -> str:

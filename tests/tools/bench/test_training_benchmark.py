@@ -137,6 +137,20 @@ def test_the_peer_of_a_mixture_trains_every_weight_on_grouped_gemms(monkeypatch)
     assert not any(map(torch.equal, before, trainer.model.parameters()))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_qlora_trains_adapters_in_every_layer_over_half_a_byte_a_weight(family):
+    pytest.importorskip("peft")
+    trainer = peers._Trainer(job("tiny:qlora", f"model.model_type={family}", "model.num_hidden_layers=3"))
+    trainer.make_optimizer()
+    before = {name: param.detach().clone() for name, param in trainer.model.named_parameters()}
+    trainer.find_gradients()
+    trainer.update(100)
+    moved = {name for name, param in trainer.model.named_parameters() if not torch.equal(param, before[name])}
+    assert moved == {name for name in before if "lora_B" in name} and len(moved) == 3 * 7
+    matrices = [m for name, m in trainer.model.named_modules() if name.endswith("_proj")]
+    assert all(2 * m.base_layer.weight.nbytes == m.in_features * m.out_features for m in matrices)
+
+
 def test_new_figures_replace_old_ones_but_a_crash_does_not():
     old = {"device": "A", "workload": "7b", "contender": "torchao", "status": "ok", "tokens_per_s": 1}
     new, elsewhere = old | {"tokens_per_s": 2}, old | {"device": "B"}

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from galore_fp8.models.hf import to_transformers
 from galore_fp8.tools.bench import BenchRow
+from galore_fp8.tools.bench.lora import deepened_in_4_bits, with_adapters
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
 from galore_fp8.tools.bench.training.jobs import Job
@@ -92,10 +93,15 @@ class _Trainer:
         self.has_master_weights = job.config.model.dtype == "fp32"
         dtype = torch.float32 if self.has_master_weights else torch.bfloat16
         torch.manual_seed(job.config.seed)
-        self.model = _model(self.name, to_transformers(sizes), self.device, dtype)
+        if self.name == "qlora":
+            one_layer = to_transformers(dataclasses.replace(sizes, num_hidden_layers=1, layer_types=None))
+            base = _model("liger" if self.device.type == "cuda" else "plain", one_layer, self.device, dtype)
+            self.model = with_adapters(deepened_in_4_bits(base, sizes.num_hidden_layers)).get_base_model()
+        else:
+            self.model = _model(self.name, to_transformers(sizes), self.device, dtype)
         if job.config.model.activation_checkpointing:
             self.model.gradient_checkpointing_enable()
-        self.loss = _own_loss if self.name in ("galore_torch", "liger") else _compile(self.model)
+        self.loss = _own_loss if self.name in ("galore_torch", "liger", "qlora") else _compile(self.model)
 
     def load(self, sequences: Tensor) -> None:
         batch = sequences.unflatten(0, (-1, self.config.train.micro_batch_size))
