@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from galore_fp8.ops.operands import check_fp8_dtypes, compute_dtype
 _IMPLEMENTATIONS = {True: "galore_fp8", False: "galore_fp8_unquantized"}
 # What transformers notes on a class of experts, as it is for Qwen3-MoE, Mixtral and OLMoE.
 _LAYOUT = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
+# One expert's matrix as transformers saves it: in Qwen3-MoE's and OLMoE's names, or Mixtral's.
+_SAVED = re.compile(r"(.*experts)\.(\d+)\.(?:(gate_proj|w1)|(up_proj|w3)|down_proj|w2)\.weight")
 
 
 class Experts(nn.Module):
@@ -51,6 +54,30 @@ def reroute_experts(module: Any, *, fp8: bool) -> None:
     module.config = copy.copy(module.config)
     module.config._experts_implementation_internal = _IMPLEMENTATIONS[fp8]
     module._galore_fp8_registration = _Registration()
+
+
+def accept_saved_experts(model: nn.Module) -> None:
+    """Let `load_state_dict` read what `save_pretrained` writes, which is a key for each expert.
+
+    transformers' `Trainer` resumes that way, and would go on with the experts as they were before training.
+    """
+    if any(is_standard_experts(module) and not isinstance(module, Experts) for module in model.modules()):
+        model.register_load_state_dict_pre_hook(_load_saved_experts)
+
+
+def _load_saved_experts(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Each goes straight to its place, since a stack's others may be in another file."""
+    own = model.state_dict(prefix=prefix)
+    for key in [key for key in state if key not in own]:
+        name = key.replace("block_sparse_moe.", "mlp.")
+        if name in own:
+            state[name] = state.pop(key)
+        elif saved := _SAVED.fullmatch(name):
+            experts, index, is_gate, is_up = saved.groups()
+            stack = f"{experts}.{'gate_up_proj' if is_gate or is_up else 'down_proj'}"
+            if stack in own:
+                matrix = state.setdefault(stack, own[stack])[int(index)]
+                (matrix.chunk(2)[bool(is_up)] if is_gate or is_up else matrix).copy_(state.pop(key))
 
 
 class _Registration:

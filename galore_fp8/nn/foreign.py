@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from galore_fp8.nn.experts import is_standard_experts, reroute_experts
+from galore_fp8.nn.experts import accept_saved_experts, is_standard_experts, reroute_experts
 from galore_fp8.nn.linear import FP8Linear, GroupedFP8Linear, Linear, is_standard_linear
 from galore_fp8.ops.weight import Role
 from galore_fp8.optim.escort import Escort, extend_zero_grad
@@ -109,6 +109,7 @@ def convert_to_fp8(model: nn.Module, skip: Iterable[str] | str = ("lm_head",)) -
             _change_class(layer, FP8Linear)
         else:
             reroute_experts(layer, fp8=True)
+    accept_saved_experts(model)
     return model
 
 
@@ -156,6 +157,7 @@ def galore_param_groups(
             linears, [target_modules] if isinstance(target_modules, str) else list(target_modules)
         )
         matrices = [linears[name].param for name in names]
+    accept_saved_experts(model)
     chosen = set(matrices)
     matrices = [weight.param for weight in listed if weight.param in chosen]  # layer by layer, for cohorts
     plain = [weight.param for weight in listed if weight.param not in chosen]
@@ -238,6 +240,7 @@ def project_gradients(model: nn.Module, optimizer: Optimizer, *, managed: bool =
     if inner.escort is None or not inner.escort.sees_resets:
         extend_zero_grad(model, inner)
 
+    accept_saved_experts(model)
     slow = []
     for weight in map(listed.__getitem__, params):
         if type(weight.module) is nn.Linear:

@@ -7,6 +7,7 @@ own block. The weights themselves stay in their dtype and are quantized on each 
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -124,6 +125,11 @@ class fp8_mode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is not F.linear and func is not linear:
+            if "grouped_mm" in getattr(func, "__name__", ""):
+                warnings.warn(
+                    "fp8_mode leaves experts unquantized, and cannot spare their router; use convert_to_fp8",
+                    stacklevel=1,
+                )
             return func(*args, **kwargs)
         x, weight, bias = _arguments(*args, **kwargs)
         if any(weight is other for other in self._skip):

@@ -5,9 +5,10 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers.trainer_utils import load_sharded_checkpoint
 
-from galore_fp8 import GaLoreAdamW, convert_to_fp8, galore_param_groups, project_gradients
+from galore_fp8 import GaLoreAdamW, convert_to_fp8, fp8_mode, galore_param_groups, project_gradients
 from tests.support.accuracy import relative_error
 
 TOKENS = torch.randint(50, (4, 24), generator=torch.Generator().manual_seed(0))
@@ -81,6 +82,36 @@ def test_projecting_leaves_experts_in_fp8_and_a_gradient_of_the_input_alone_leav
     optimizer.step()
     torch.autograd.grad(model(TOKENS, labels=TOKENS).loss, model.get_input_embeddings().weight)
     assert not any(bucket.grads.any() for bucket in optimizer.matrix_buckets)
+
+
+@every_family
+def test_a_trainer_resumes_with_the_trained_experts(family, tmp_path):
+    def train(checkpoint=None):
+        model = convert_to_fp8(build(family))
+        optimizer = GaLoreAdamW(galore_param_groups(model, 4), lr=1e-2)
+        project_gradients(model, optimizer)
+        arguments = TrainingArguments(tmp_path, max_steps=4, save_steps=2, use_cpu=True, report_to=[])
+        rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+        Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None)).train(checkpoint)
+        return model.state_dict()
+
+    torch.testing.assert_close(train(), train(str(tmp_path / "checkpoint-2")), rtol=0, atol=0)
+
+
+@every_family
+def test_a_stack_loads_from_several_files(family, tmp_path):
+    saved, model = build(family), build(family)
+    saved.save_pretrained(tmp_path, max_shard_size=5000)
+    model.requires_grad_(False).apply(lambda part: [param.zero_() for param in part.parameters(False)])
+    load_sharded_checkpoint(convert_to_fp8(model), tmp_path, strict=False)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_the_mode_says_that_it_leaves_the_experts():
+    model = build("qwen3_moe")
+    model.set_experts_implementation("grouped_mm")
+    with pytest.warns(UserWarning, match="leaves experts unquantized"), fp8_mode():
+        model(TOKENS)
 
 
 def test_experts_of_another_kind_are_refused_or_warned_of_by_name():
