@@ -49,7 +49,7 @@ class ExpertBucket(MatrixBucket):
             BasisRequest([stack.weight], grads, seeds, projection.rank, projection.side, group["refresh"])
         )
         if stack.has_bases:
-            is_idle = torch.linalg.vector_norm(grads, torch.inf, dim=(1, 2), keepdim=True) == 0
+            is_idle = _is_idle(grads)
             for new, old in found.pairs(stack.bases):
                 torch.where(is_idle, old, new, out=new)
         stack.install(found)
@@ -81,6 +81,13 @@ class ExpertBucket(MatrixBucket):
             out = grads.new_empty(len(grads), *self.projection.grad_shape)
             return self.projectors.select(span).project(grads, out)
 
+    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
+        """An idle expert stands still. Orthogonalised, its fading momentum would be a full step for ever."""
+        is_idle = _is_idle(grads) if self._rule().orthogonalises else None
+        super()._find_direction(grads, span, step)
+        if is_idle is not None:
+            grads.masked_fill_(is_idle, 0)
+
     def _params(self, span: slice) -> Tensor:
         return self.stack.param[span]
 
@@ -101,3 +108,8 @@ class ExpertBucket(MatrixBucket):
             self._drift().restart(span, step.gain)
         bases, period = self.stack.bases.select(span), self._period(self.stack)
         return [DriftRun(part, bases.select(part), period) for part in scratch_parts(self._codes(span))]
+
+
+def _is_idle(grads: Tensor) -> Tensor:
+    """[E, 1, 1]: whether each expert's gradient is zero, as it is without tokens."""
+    return torch.linalg.vector_norm(grads, torch.inf, dim=(1, 2), keepdim=True) == 0

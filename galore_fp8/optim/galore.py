@@ -278,7 +278,7 @@ class MatrixBucket(Bucket[Matrix]):
         rows, columns = projection.moment_shape
         if group["carry_moments"]:
             self._carry(span, grads[:, :rows, :columns], step)
-        rule.direction(grads[:, :rows, :columns], span, step)
+        self._find_direction(grads[:, :rows, :columns], span, step)
 
         params, step_size = self._params(span), step.rate * factor
         if self.slots[0].weight.coded is not None:
@@ -300,6 +300,9 @@ class MatrixBucket(Bucket[Matrix]):
             residual=residual,
             band=band,
         )
+
+    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
+        self._rule().direction(grads, span, step)
 
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step

@@ -100,6 +100,18 @@ def test_each_expert_finds_its_own_basis_and_an_idle_one_keeps_a_sound_one(real_
     assert stack.isfinite().all()
 
 
+@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if rule.orthogonalises])
+@pytest.mark.parametrize("rank", [8, "full"])
+def test_an_idle_expert_does_not_follow_its_stale_momentum(real_device, rule, rank):
+    stack = nn.Parameter(randn(EXPERTS, 32, 16, device=real_device))
+    optimizer = optimizer_for([stack], rank=rank, rule=rule, weight_decay=0.0)
+    for step, is_idle in enumerate([False, True, True, False]):
+        stack.grad, before = randn(*stack.shape, seed=step + 1, device=real_device), stack.detach().clone()
+        stack.grad[1] *= not is_idle
+        optimizer.step()
+        assert (stack != before).flatten(1).any(1).tolist() == [True, not is_idle, True]
+
+
 def test_a_skipped_refresh_changes_nothing_and_a_saved_state_goes_on_exactly():
     stack = nn.Parameter(randn(EXPERTS, 32, 16).bfloat16())
     options = {"moments": "8bit", "carry_moments": True, "stochastic_rounding": True, "max_grad_norm": 1.0}
