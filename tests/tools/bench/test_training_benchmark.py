@@ -134,6 +134,9 @@ def test_the_peer_of_a_mixture_trains_every_weight_on_grouped_gemms(monkeypatch)
     trainer.find_gradients()
     trainer.update(100)
     assert trainer.model.config._experts_implementation == "grouped_mm"
+    router, groups = trainer.model.model.layers[0].mlp.gate.weight, trainer.optimizers[0].param_groups
+    shares = [group["share"] for group in groups if any(param is router for param in group["params"])]
+    assert shares == [trainer.config.optim.router_scale]
     assert not any(map(torch.equal, before, trainer.model.parameters()))
 
 

@@ -114,7 +114,8 @@ class _Trainer:
         optim, params = self.config.optim, list(self.model.named_parameters())
         matrices = [param for name, param in params if param.dim() > 1 and "_proj" in name]
         head = self.model.lm_head.weight
-        tables = [p for name, p in params if p.dim() > 1 and "_proj" not in name and p is not head]
+        tables = [p for name, p in params if "embed_tokens" in name and p is not head]
+        routers = [param for name, param in params if name.endswith(".gate.weight")]
         vectors = [param for _, param in params if param.dim() == 1]
         adam: dict[str, Any] = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.weight_decay}
 
@@ -122,6 +123,7 @@ class _Trainer:
             return {"params": members, "share": share, "weight_decay": optim.weight_decay / share}
 
         plain = [at(1.0, tables), at(optim.head_scale, [head]), at(1.0, vectors) | {"weight_decay": 0.0}]
+        plain += [at(optim.router_scale, routers)] if routers else []
         if self.name == "galore_torch":
             rank = optim.rank_for(self.model.config.hidden_size)
             low_rank = {"rank": rank, "update_proj_gap": self.gap, "scale": optim.scale, "proj_type": "std"}
