@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from galore_fp8.kernels.layers.cross_entropy import IGNORED
 from galore_fp8.models.config import EXPERT_SIZES, Architecture
 from galore_fp8.nn.experts import Experts
 from galore_fp8.nn.linear import Linear
@@ -50,16 +51,19 @@ class Mixture(nn.Module):
         return self.experts(x, chosen, weights / weights.sum(1, keepdim=True) if self.normalizes else weights)
 
 
-def balancing_loss(choices: Choices, sequences: int) -> tuple[Tensor, Tensor]:
+def balancing_loss(choices: Choices, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The loss, summed over the sequences and averaged over the layers, and the tokens [layers, experts].
 
     For one sequence in one layer it is Switch's: the number of experts times the sum of each one's share of
     the tokens times its mean probability. That is k for even loads. Taken by sequence, it does not depend on
-    how a step is divided among micro-batches and ranks.
+    how a step is divided among micro-batches and ranks. What follows a sequence's last counted target is
+    padding, which would all crowd the same experts, and is left out.
     """
-    means = torch.stack([p.unflatten(0, (sequences, -1)).mean(1) for p, _ in choices.values()])
-    chosen = torch.stack([choice.chosen for choice in choices.values()]).unflatten(1, (sequences, -1))
-    (layers, _, experts), length = means.shape, chosen.shape[2]
+    is_real = (targets != IGNORED).flip(1).cumsum(1).flip(1)[..., None] > 0
+    lengths = is_real.sum(1).clamp(min=1)
+    sums = torch.stack([(p.unflatten(0, targets.shape) * is_real).sum(1) for p, _ in choices.values()])
+    chosen = torch.stack([choice.chosen for choice in choices.values()]).unflatten(1, targets.shape)
+    layers, _, experts = sums.shape
     taken = torch.zeros(*chosen.shape[:3], experts, dtype=torch.bool, device=chosen.device)
-    counts = taken.scatter_(3, chosen, True).sum(2, dtype=torch.float32)
-    return (counts * means).sum() * (experts / (length * layers)), counts.sum(1)
+    counts = (taken.scatter_(3, chosen, True) & is_real).sum(2, dtype=torch.float32)
+    return (counts * sums / lengths.square()).sum() * (experts / layers), counts.sum(1)

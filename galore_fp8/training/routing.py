@@ -22,10 +22,10 @@ class Balancer:
         self._loss.zero_()
         self._tokens.zero_()
 
-    def penalty(self, choices: Choices) -> Tensor:
+    def penalty(self, choices: Choices, targets: Tensor) -> Tensor:
         """What one micro-batch adds to the loss that backward starts from."""
         run = self._run
-        loss, tokens = balancing_loss(choices, run.config.train.micro_batch_size)
+        loss, tokens = balancing_loss(choices, targets)
         loss = loss / run.loader.batch_size
         self._loss += loss.detach()
         self._tokens += tokens

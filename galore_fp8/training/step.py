@@ -214,7 +214,7 @@ class Stepper:
         run = self.run
         choices: Choices = {}
         loss = summed_loss(run.model, batch, run.precision, self._count, choices, counted) / self._count
-        (loss if self._balancer is None else loss + self._balancer.penalty(choices)).backward()
+        (loss if self._balancer is None else loss + self._balancer.penalty(choices, batch.targets)).backward()
         self._loss += loss.detach()
 
     def _lend_gradients(self) -> Sequence[Tensor]:

@@ -99,12 +99,25 @@ def test_the_balancing_loss_is_that_of_transformers_for_each_sequence_and_layer(
     expected.backward()
     model.activation_checkpointing = recomputes
     model(INPUTS, choices=choices)
-    loss, tokens = balancing_loss(choices, 2)
+    loss, tokens = balancing_loss(choices, INPUTS)
     loss.backward()
     assert relative_error(loss, expected) < 1e-6
     assert tokens.tolist() == [x.topk(2).indices.flatten().bincount(minlength=4).tolist() for x in layers]
     for name in ("model.layers.1.mlp.gate.weight", "model.layers.0.mlp.experts.down_proj"):
         assert relative_error(model.get_parameter(name).grad, theirs.get_parameter(name).grad) < 1e-4
+
+
+def test_padding_changes_neither_the_balancing_loss_nor_the_loads(tmp_path):
+    save(tmp_path, KIND)
+    model, found = load(tmp_path), []
+    for padding in (0, 30):
+        targets, choices = torch.nn.functional.pad(INPUTS, (0, padding), value=-100), {}
+        targets[:, :5] = -100  # a prompt, which is no padding
+        model(targets.clamp(min=0), choices=choices)
+        loss, tokens = balancing_loss(choices, targets)
+        found.append((loss, tokens, *torch.autograd.grad(loss, model.model.layers[1].mlp.gate.weight)))
+    assert found[0][1].sum() == 2 * INPUTS.numel() * 2  # layers, and experts for a token
+    assert all(relative_error(padded, plain) < 1e-4 for plain, padded in zip(*found, strict=True))
 
 
 def test_a_folder_may_hold_whole_stacks_and_a_faulty_one_is_refused_by_name(tmp_path):
