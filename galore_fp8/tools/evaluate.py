@@ -89,7 +89,7 @@ def _measure(model: Decoder, corpus: Corpus, config: Config) -> dict[str, float]
         )
         return mean_loss(model, map(batch, split), config.precision, World(device))
 
-    with keeping_operands(model.weights() if train.reuse_weights else []):
+    with keeping_operands(model.weights() if config.reuses_weights(config.precision) else []):
         losses = [(part, loss_of(part.corpus, rows)) for part, rows in held_out if len(rows)]
     loss, by_source = combine_losses(losses, "loss")
     return {

@@ -137,7 +137,7 @@ def outline_model(config: Config, sizes: Architecture, precision: str) -> Decode
 
 def _strategy(config: Config, world: World, model: Decoder, precision: str) -> Parallel:
     if config.parallel.strategy == "ddp":
-        return (DataParallel if world.launched else Parallel)(world, model, config.train.reuse_weights)
+        return (DataParallel if world.launched else Parallel)(world, model, config.reuses_weights(precision))
     optim = config.optim
     return FullySharded(world, model, fp8=precision == "fp8", proj_type=optim.cut_by)
 

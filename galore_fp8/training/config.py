@@ -306,6 +306,11 @@ class Config:
     def uses_pretrained_tokenizer(self) -> bool:
         return self.model.pretrained is not None and self.data.tokenizer in (None, self.model.pretrained)
 
+    def reuses_weights(self, precision: str) -> bool:
+        """Not where the copies would undo a saving: that of sharding, or of 8 bits if they are in 16."""
+        is_widened = self.model.dtype == "8bit" and precision != "fp8"
+        return self.train.reuse_weights and self.parallel.strategy != "fsdp" and not is_widened
+
     @classmethod
     def from_dict(cls, values: Any, command: Command | None = None) -> "Config":
         """Check nested plain values. Absent keys take their defaults, and the others count as given."""

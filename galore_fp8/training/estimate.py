@@ -24,6 +24,7 @@ from galore_fp8.optim.rules import RULES
 from galore_fp8.training.build import build_optimizer, model_config, outline_model
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
+from galore_fp8.training.parallel.fsdp import IN_FLIGHT
 from galore_fp8.training.step import first_bases_passes, prefers_graph
 
 Usage = dict[str, int]
@@ -87,7 +88,7 @@ class Sizes:
 
     @property
     def reuses_weights(self) -> bool:
-        return self.config.train.reuse_weights and not self.sharded
+        return self.config.reuses_weights(self.config.precision)
 
     def under(self, config: Config) -> "Sizes":
         """For a config with the same weights and optimizer."""
@@ -112,9 +113,21 @@ def estimate(config: Config, model: Architecture) -> Usage:
 
 
 def peak_bytes(sizes: Sizes, ranks: int) -> int:
-    """On each of `ranks` GPUs. FSDP's buffers for the layers in flight are not counted."""
+    """On each of `ranks` GPUs."""
     shared = ("weights", "gradients", "moments", _FULL_GRADIENTS, _TO_GATHER) if sizes.sharded else ()
-    return sum(size // (ranks if part in shared else 1) for part, size in _usage(sizes).items())
+    own = sum(size // (ranks if part in shared else 1) for part, size in _usage(sizes).items())
+    return own + (_in_flight(sizes) if sizes.sharded and ranks > 1 else 0)
+
+
+def _in_flight(sizes: Sizes) -> int:
+    """What FSDP has whole: the embedding, the head, two layers, and the gradients that are on their way."""
+    tables = sum(weight.nbytes for weight in sizes.weights if weight.role in (Role.EMBEDDING, Role.HEAD))
+    matrices = sum(weight.nbytes for weight in sizes.weights if weight.role.is_matrix)
+    return (
+        tables
+        + 2 * matrices // sizes.model.num_hidden_layers
+        + IN_FLIGHT * sizes.weight * max(sizes.matrices)
+    )
 
 
 def _usage(sizes: Sizes) -> Usage:
@@ -172,7 +185,7 @@ def _forward_backward(sizes: Sizes) -> Usage:
         saved, backward = inputs * sizes.weight * model.hidden_size, backward + layer
     copies = _layer_copies(sizes)
     reuses = sizes.reuses_weights
-    gathers_fp8 = sizes.sharded and sizes.operand == 1
+    gathers_fp8 = sizes.sharded and sizes.operand == 1 and config.model.dtype != "8bit"
     workspace = max(_head_workspace(sizes, tokens), tokens * backward + (0 if reuses else max(copies) / 2))
     return {
         "copies of the weights": round(model.num_hidden_layers * sum(copies)) if reuses else 0,
@@ -270,8 +283,9 @@ def _copies(sizes: Sizes, gemm: Sequence[Projection]) -> float:
     if sizes.operand == 1:
         copied = [each for each in gemm if bases and each.stripe_in_blocks]
         return 2 * weights + bases - sum(e.basis_elements * e.stripe_width / e.width for e in copied)
-    is_stacked = sizes.fused and len(gemm) > 1
-    return sizes.compute * (weights + bases) if is_stacked or sizes.weight != sizes.compute else 0
+    if (sizes.fused and len(gemm) > 1) or sizes.weight != sizes.compute:
+        return sizes.compute * (weights + bases)
+    return sizes.compute * weights if sizes.config.model.dtype == "8bit" else 0
 
 
 def _refresh_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:

@@ -104,7 +104,10 @@ def least_change(config: Config, model: Architecture, ranks: int, gib: float) ->
     """The settings with which it fits in `gib`, or None. Those of the method are the mildest that do."""
 
     def attempt(savings: list[Settings]) -> Config | None:
-        changed = _with(config, {key: value for saving in savings for key, value in saving.items()})
+        try:
+            changed = _with(config, {key: value for saving in savings for key, value in saving.items()})
+        except ValueError:  # One needs another that is left out.
+            return None
         for fixed in (config.given().keys, ()):
             planned, needed = fastest(changed, model, ranks, gib, fixed)
             if _fits(needed, gib):
@@ -168,7 +171,7 @@ def _choices(config: Config, model: Architecture, ranks: int, fixed: Collection[
     cohorts = (min(share * layers, optim.update_proj_gap // 2) for share in (1, 3))
     options: dict[str, list[Any]] = {
         "train.reuse_weights": [train.reuse_weights, not train.reuse_weights],
-        "train.cuda_graph": [train.cuda_graph, False],
+        "train.cuda_graph": [train.cuda_graph, False if train.cuda_graph else "auto"],
         "model.activation_checkpointing": [False, True],
         "model.checkpoint_span": list(_SPANS),
         "optim.cohorts": [optim.cohorts, *(n for n in cohorts if n > optim.cohorts and optim.projected)],
@@ -182,12 +185,12 @@ def _time(choice: Config, asked: Config, model: Architecture, ranks: int) -> flo
     """Of a token, where 1 is that of its arithmetic alone."""
     train, span = choice.train, choice.model.checkpoint_span
     recomputed = 2 - 1 / span if choice.model.activation_checkpointing else 0
-    passes = 2 / train.micro_batches(ranks) if train.reuse_weights else 2 + recomputed
+    passes = 2 / train.micro_batches(ranks) if choice.reuses_weights(choice.precision) else 2 + recomputed
     overhead = (_MICRO_BATCH_TOKENS + passes * _QUANTIZING_TOKENS) / (train.micro_batch_size * train.seq_len)
     overhead *= (model.num_experts or 1) / (model.num_experts_per_tok or 1)  # Each expert sees so few tokens.
     time = 1 + _FORWARD_SHARE * recomputed + overhead
     if ranks == 1 and prefers_graph(
-        _with(choice, {"train.cuda_graph": asked.train.cuda_graph}), model.hidden_size
+        _with(choice, {"train.cuda_graph": asked.train.cuda_graph or "auto"}), model.hidden_size
     ):
         time *= 1 if prefers_graph(choice, model.hidden_size) else _WITHOUT_GRAPHS
     return time * (1 if choice.optim.cohorts == asked.optim.cohorts else _MORE_COHORTS)
@@ -207,6 +210,7 @@ def _savings(config: Config, model: Architecture) -> list[Settings]:
     ladder.append(projected)
     if config.precision != "fp32" and config.model.dtype != "8bit":
         ladder.append({"model.dtype": "8bit", "optim.track_drift": config.model.pretrained is not None})
+    ladder.append({"optim.lean": True})
     while (rank := rank // 2) >= max(1, width // _LEAST_RANK_SHARE):
         ladder.append({"optim.rank": rank})
     return [saving for saving in ladder if any(now[key] != value for key, value in saving.items())]

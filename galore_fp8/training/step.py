@@ -195,7 +195,7 @@ class Stepper:
     def _run_graphs(self) -> None:
         run, batches = self.run, self._batches
         if self._graphs is None:
-            reuses = run.config.train.reuse_weights and len(batches) > 1
+            reuses = run.config.reuses_weights(run.precision) and len(batches) > 1
             self._graphs = Graphs(self._micro_batch, batches[0], run.parallel.step, reuses)
             self._lend_gradients()
             self._graphs.rehearse()

@@ -172,3 +172,10 @@ def test_a_group_without_a_rank_refuses_them():
 )
 def test_a_fine_tune_tracks_its_drift_unless_told_not_to(keys, tracks):
     assert load_config(keys.split()).optim.track_drift is tracks
+
+
+def test_without_fp8_no_matrix_is_kept_in_16_bits():
+    run, kept = small_run(CODED | {"train.reuse_weights": True}), []
+    run.model.after_layer_backward = lambda _: kept.extend(weight._kept for weight in matrices(run))
+    Stepper(run)(1)
+    assert kept and not any(kept)

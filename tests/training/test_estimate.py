@@ -8,7 +8,7 @@ from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.smoke import preflight, probe
 from galore_fp8.training.build import build
-from galore_fp8.training.estimate import OVERHEAD, Sizes, estimate, model_without_data
+from galore_fp8.training.estimate import OVERHEAD, Sizes, estimate, model_without_data, peak_bytes
 from galore_fp8.training.step import Stepper
 from tests.support.optimizers import ADAM, RESIDUAL, STRIPES
 from tests.support.runs import planned
@@ -142,6 +142,16 @@ def test_fsdp_keeps_no_copies_of_the_weights_whatever_is_asked():
         total(*BASE.split(), "parallel=fsdp", f"train.reuse_weights={x}") for x in ("true", "false")
     )
     assert asked == declined
+
+
+def test_fsdp_counts_what_it_gathers_and_8_bit_weights_only_once():
+    config = load_config(["experiment=70b_h200", "parallel=fsdp"])
+    model = model_without_data(config)
+    assert not any("gather" in part for part in estimate(config, model))
+    # However many ranks there are, each has the embedding and the head whole, and two layers.
+    sizes, layer = Sizes(config, model), 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672)
+    assert peak_bytes(sizes, 10**6) > 2 * 2 * 128256 * 8192 + 2 * layer
+    assert 2 * peak_bytes(sizes, 2) - peak_bytes(sizes, 1) > peak_bytes(sizes, 10**6) + 2 * layer
 
 
 def test_it_says_which_presets_and_ranks_fit_a_card(capsys):

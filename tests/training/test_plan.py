@@ -10,7 +10,7 @@ from galore_fp8.training import loop, plan, resume
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.estimate import estimate, model_without_data
 from galore_fp8.training.folder import read_run
-from galore_fp8.training.plan import PLANNED_KEYS, differences, spell
+from galore_fp8.training.plan import PLANNED_KEYS, differences, fastest, spell
 from tests.support.runs import planned
 
 LARGE = ("experiment=bench_7b", "model.num_hidden_layers=8")
@@ -111,6 +111,27 @@ def test_following_the_advice_keeps_the_global_batch(given):
         planned(*overrides)
     advice = str(caught.value).partition("it would fit with ")[2].split()
     assert planned(*overrides, *advice).train.sequences(1) == 16
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("optim=muon optim.gradient=momentum train.memory_limit_gib=5", "optim.gradient=projected"),
+        ("model.vocab_size=128256 train.memory_limit_gib=8", "optim.lean=true"),
+    ],
+)
+def test_the_advice_reaches_every_saving(overrides, named):
+    with pytest.raises(ValueError, match="too little") as caught:
+        planned(*LARGE, *overrides.split())
+    advice = str(caught.value).partition("it would fit with ")[2].split()
+    assert named in advice
+    config = planned(*LARGE, *overrides.split(), *advice)
+    assert gib(config) < config.train.memory_limit_gib
+
+
+def test_graphs_that_an_earlier_plan_gave_up_come_back_with_room():
+    config = load_config(["model=llama_60m", "train.cuda_graph=false"])
+    assert fastest(config, model_without_data(config), 1, 80, fixed=())[0].train.cuda_graph == "auto"
 
 
 def test_where_no_change_fits_it_says_so():

@@ -28,7 +28,7 @@ from galore_fp8.training.parallel.world import World, ensure_process_group
 logger = logging.getLogger(__name__)
 
 # Gradients on their way. Each holds a whole matrix's memory, and hides behind the GEMMs that follow it.
-_IN_FLIGHT = 3
+IN_FLIGHT = 3
 UNCUT = (Role.OTHER, Role.ROUTER)
 
 
@@ -135,7 +135,7 @@ class FullySharded(DataParallel):
 
     def send_gradient(self, outgoing: Tensor, total: Tensor) -> None:
         """`outgoing` has a padded part for each rank. The sum of this rank's is for `total`."""
-        self.receive_gradients(_IN_FLIGHT - 1)
+        self.receive_gradients(IN_FLIGHT - 1)
         received = torch.empty_like(outgoing[0])
         work = self.wire.reduce_scatter(received, outgoing.flatten(0, 1), async_op=True)
         self._scattering.append((work, outgoing, received, total))
