@@ -19,7 +19,7 @@ from galore_fp8.training.config import Config, nest
 from galore_fp8.training.folder import RECORD, read_run
 
 if TYPE_CHECKING:
-    from galore_fp8.training.estimate import Sizes
+    from galore_fp8.models import Architecture
     from galore_fp8.training.parallel import World
 
 # For smoke it stands in for the tokenizer's size, which only reading the data would tell.
@@ -137,30 +137,32 @@ def estimate(argv: list[str]) -> int:
         print(f"{part:30}{size / GIB:8.2f} GiB")
     print("\nThe CUDA context comes on top of what torch reserves.")
     if config.parallel.strategy == "fsdp":
-        print("Several GPUs would divide the weights, gradients and moments among them.")
-        print("FSDP's buffers for the layers in flight are not counted.")
+        print("Several GPUs would divide the weights, gradients and moments among them, as below.")
     if chosen := plan.differences(asked, config):
         print(f"The limit chooses {plan.spell(chosen)}")
     if limit is not None and total > limit * GIB:
         print(f"This is above train.memory_limit_gib={limit:g}; {plan.remedy(asked, model, 1, limit)}.")
-    _print_predictions(sizes, arguments.bandwidth)
+    _print_predictions(asked, model, arguments.bandwidth)
     if arguments.card is not None:
         _print_choices(arguments.overrides, arguments.config_dir, model.hidden_size, arguments.card)
     return 0
 
 
-def _print_predictions(sizes: "Sizes", bandwidth: float | None) -> None:
+def _print_predictions(config: Config, model: "Architecture", bandwidth: float | None) -> None:
+    from galore_fp8.training.device import GIB
     from galore_fp8.training.prediction import predict
 
-    rows = [["GPUs", "tokens a step", "GB sent by each", "at GB/s", "step", "tokens/s"]]
+    rows = [["GPUs", "tokens a step", "GiB on each", "GB sent by each", "at GB/s", "step", "tokens/s"]]
     for ranks, usual in _USUAL_BANDWIDTHS.items():
         speed = bandwidth or usual
-        tokens, sent, quickest, slowest = predict(sizes, ranks, speed * 1e9)
+        tokens, peak, sent, quickest, slowest = predict(config, model, ranks, speed * 1e9)
         times = dict.fromkeys(map(format_seconds, (quickest, slowest)))
         rates = dict.fromkeys(f"{float(f'{tokens / seconds:.2g}'):,.0f}" for seconds in (slowest, quickest))
         wire = [f"{sent / 1e9:.2f}", f"{speed:g}"] if ranks > 1 else ["", ""]
-        rows.append([str(ranks), f"{tokens:,}", *wire, " to ".join(times), " to ".join(rates)])
-    print(f"\nA prediction, not a measurement, for H200s under parallel={sizes.config.parallel.strategy}:")
+        rows.append(
+            [str(ranks), f"{tokens:,}", f"{peak / GIB:.1f}", *wire, " to ".join(times), " to ".join(rates)]
+        )
+    print(f"\nA prediction, not a measurement, for H200s under parallel={config.parallel.strategy}:")
     print(format_table(rows, 0))
     print("The quicker figure hides all sending behind the work, the slower none. Small models take longer.")
 

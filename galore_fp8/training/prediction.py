@@ -4,13 +4,16 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from galore_fp8.kernels.language import ceil_div, round_up
+from galore_fp8.kernels.language import round_up
+from galore_fp8.models import Architecture
 from galore_fp8.ops.weight import Role, Weight
 from galore_fp8.optim.galore import MatrixBucket
 from galore_fp8.optim.rules.orthogonal import runs_of_rounds
-from galore_fp8.training.estimate import Sizes
+from galore_fp8.training.config import Config
+from galore_fp8.training.estimate import Sizes, peak_bytes
 from galore_fp8.training.floors import Ceilings, floors
 from galore_fp8.training.parallel.fsdp import UNCUT, cut_dim, may_travel_in_fp8
+from galore_fp8.training.plan import fastest
 
 # From the profile of the 7B in docs/benchmarks.md.
 _H200 = Ceilings(1298e12, 702e12, 4.01e12)
@@ -22,21 +25,28 @@ class Prediction(NamedTuple):
     """The seconds of a step lie between `quickest`, if sending and working overlap fully, and `slowest`."""
 
     tokens: int
+    peak_bytes: int
     sent_bytes: float
     quickest: float
     slowest: float
 
 
-def predict(sizes: Sizes, ranks: int, bytes_per_s: float) -> Prediction:
-    """A `train.batch_size` that the ranks do not divide is rounded up."""
-    train = sizes.config.train
-    micro_batches = train.grad_accum or ceil_div(train.batch_size or 1, train.micro_batch_size * ranks)
-    train = dataclasses.replace(train, grad_accum=micro_batches, batch_size=None)
-    sizes = sizes.under(dataclasses.replace(sizes.config, train=train))
+def predict(config: Config, model: Architecture, ranks: int, bytes_per_s: float) -> Prediction:
+    sizes = Sizes(_on_ranks(config, model, ranks), model)
     working = _STEP_OVER_FLOORS * sum(floors(sizes, _H200, ranks).values())
-    sent = sent_bytes(sizes, ranks)
+    sent, tokens = sent_bytes(sizes, ranks), sizes.config.train.sequences(ranks) * config.train.seq_len
     sending = sent / bytes_per_s
-    return Prediction(train.sequences(ranks) * train.seq_len, sent, max(working, sending), working + sending)
+    return Prediction(tokens, peak_bytes(sizes, ranks), sent, max(working, sending), working + sending)
+
+
+def _on_ranks(config: Config, model: Architecture, ranks: int) -> Config:
+    """As a memory limit plans it there. A `train.batch_size` that the ranks do not divide is rounded up."""
+    train, given, limit = config.train, config.given().keys, config.train.memory_limit_gib
+    if train.batch_size and not train.grad_accum:
+        is_fixed = limit is None or "train.micro_batch_size" in given
+        batch = round_up(train.batch_size, ranks * (train.micro_batch_size if is_fixed else 1))
+        config = dataclasses.replace(config, train=dataclasses.replace(train, batch_size=batch))
+    return config if limit is None else fastest(config, model, ranks, limit, given)[0]
 
 
 def sent_bytes(sizes: Sizes, ranks: int, orthogonal_bytes: int = 2) -> float:
@@ -91,6 +101,8 @@ def _gathered(sizes: Sizes, weight: Weight, ranks: int) -> float:
         return weight.nbytes
     config, layers = sizes.config, sizes.model.num_hidden_layers
     kept = min(_LAYERS_KEPT, layers)
-    passes = (kept + 2 * config.train.micro_batches(ranks) * (layers - kept)) / layers
+    # Recomputing a span's inputs takes about one more pass.
+    has_spans = config.model.activation_checkpointing and config.model.checkpoint_span > 1
+    passes = (kept + config.train.micro_batches(ranks) * (2 * (layers - kept) + has_spans * layers)) / layers
     in_fp8 = sizes.operand == 1 and may_travel_in_fp8(weight, cut_dim(weight, config.optim.cut_by), ranks)
     return passes * (weight.shape.numel() if in_fp8 else weight.nbytes)

@@ -34,6 +34,5 @@ class Balancer:
     def metrics(self) -> dict[str, Tensor]:
         """Of the whole step on all ranks, and of all layers. Every rank must call."""
         loss, tokens = map(self._run.world.sum, (self._loss, self._tokens))
-        return dict(
-            zip(ROUTING_METRICS, (loss, tokens.max() / tokens.mean(), (tokens == 0).sum()), strict=True)
-        )
+        load = (tokens.max() / tokens.mean()).nan_to_num()  # A step may count no token.
+        return dict(zip(ROUTING_METRICS, (loss, load, (tokens == 0).sum()), strict=True))

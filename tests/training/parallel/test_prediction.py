@@ -7,6 +7,7 @@ import pytest
 from galore_fp8.cli.config import load_config
 from galore_fp8.cli.main import main
 from galore_fp8.training.estimate import Sizes, model_without_data
+from galore_fp8.training.plan import fit_to_memory
 from galore_fp8.training.prediction import predict, sent_bytes
 from galore_fp8.training.step import Stepper
 from tests.support.ranks import run_ranks
@@ -27,6 +28,8 @@ METHODS = {
 }
 CASES = {f"{name} {s['parallel.strategy']}": s | each for name, each in METHODS.items() for s in (DDP, FSDP)}
 CASES |= {"momentum": DDP | MUON | {"optim.gradient": "momentum"}, "fp8": FSDP | BLOCKS}
+SPANS = {"model.activation_checkpointing": True, "model.checkpoint_span": 2, "model.num_hidden_layers": 8}
+CASES["spans"] = FSDP | SPANS
 
 
 def count_each():
@@ -49,6 +52,11 @@ def sizes_of(config):
     return Sizes(config, model_without_data(config))
 
 
+def predicted(settings, ranks, bytes_per_s):
+    config = load_config(settings.split())
+    return predict(config, model_without_data(config), ranks, bytes_per_s)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_bytes_are_those_that_two_ranks_send(case):
     """It leaves out the sums of norms, which only a model this small notices."""
@@ -66,21 +74,29 @@ def test_the_bytes_are_those_that_two_ranks_send(case):
     ],
 )
 def test_one_gpu_is_within_a_tenth_of_the_published_speed(settings, tokens_per_s):
-    step = predict(sizes_of(load_config(settings.split())), 1, 1.0)
+    step = predicted(settings, 1, 1.0)
     assert step.quickest == step.slowest == pytest.approx(step.tokens / tokens_per_s, rel=0.1)
 
 
 def test_the_ranks_share_a_fixed_batch_and_a_slow_wire_bounds_the_step():
-    sizes = sizes_of(load_config(["experiment=bench_1b", "train.batch_size=128"]))
-    alone, eight, many = (predict(sizes, ranks, 1e8) for ranks in (1, 8, 64))
+    alone, eight, many = (predicted("experiment=bench_1b train.batch_size=128", n, 1e8) for n in (1, 8, 64))
     assert (alone.tokens, eight.tokens, many.tokens) == (128 * 2048, 128 * 2048, 64 * 8 * 2048)
     assert eight.quickest == eight.sent_bytes / 1e8
     assert alone.slowest / 8 < eight.slowest - eight.quickest < alone.slowest / 6
+
+
+def test_under_a_limit_the_ranks_get_the_plan_that_they_would_train_with():
+    settings = "experiment=7b_24gb parallel=fsdp"
+    config = load_config(settings.split())
+    running = sizes_of(fit_to_memory(config, model_without_data(config), 8))
+    step = predicted(settings, 8, 1.0)
+    assert step.sent_bytes == sent_bytes(running, 8) and step.peak_bytes < 23 * 2**30
+    assert predicted(settings, 64, 1.0).tokens == 64 * 2048
 
 
 def test_the_command_marks_it_as_a_prediction(capsys):
     assert main(["estimate", "model=llama_60m", "parallel=fsdp", "--bandwidth", "37"]) == 0
     _, table = capsys.readouterr().out.split("A prediction, not a measurement")
     rows = {line.split()[0]: line.split() for line in table.splitlines()}
-    assert rows["8"][3] == rows["64"][3] == "37"
+    assert rows["8"][4] == rows["64"][4] == "37"
     assert main(["estimate", "--bandwidth", "0"]) != 0
