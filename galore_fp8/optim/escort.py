@@ -55,6 +55,8 @@ class Escort:
             if self.witness is not None and self.witness.requires_grad and self.witness in plain:
                 self.sees_resets = True
                 self.witness.register_hook(_WeakCall(self._notice_reset))
+        for bucket in self.optimizer.matrix_buckets:
+            bucket.may_idle = True
         for matrix in self.optimizer.matrices():
             matrix.weight.before_gradient = _WeakCall(self._expect_gradient)
             if matrix.param.requires_grad and matrix.param not in self._hooked:

@@ -13,7 +13,7 @@ from galore_fp8.kernels.fp8.coded import CodedMatrix
 from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.bases import BasisFinder, BasisRequest
 from galore_fp8.optim.coded import DriftRun, scratch_parts
-from galore_fp8.optim.galore import Matrix, MatrixBucket
+from galore_fp8.optim.galore import Matrix, MatrixBucket, is_idle
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.rules.rule import Step, derive_seed
 
@@ -23,6 +23,8 @@ _STREAMS_PER_STACK = 2**14
 
 class ExpertBucket(MatrixBucket):
     """It has one slot, and a span is a run of that slot's experts."""
+
+    may_idle = True
 
     def __init__(self, group: Group, weights: dict[int, Weight]) -> None:
         super().__init__(group, weights)
@@ -49,9 +51,9 @@ class ExpertBucket(MatrixBucket):
             BasisRequest([stack.weight], grads, seeds, projection.rank, projection.side, group["refresh"])
         )
         if stack.has_bases:
-            is_idle = _is_idle(grads)
+            idle = is_idle(grads)
             for new, old in found.pairs(stack.bases):
-                torch.where(is_idle, old, new, out=new)
+                torch.where(idle, old, new, out=new)
         stack.install(found)
 
     def step(self, gain: Tensor | None, finder: BasisFinder) -> None:
@@ -81,13 +83,6 @@ class ExpertBucket(MatrixBucket):
             out = grads.new_empty(len(grads), *self.projection.grad_shape)
             return self.projectors.select(span).project(grads, out)
 
-    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
-        """An idle expert stands still. Orthogonalised, its fading momentum would be a full step for ever."""
-        is_idle = _is_idle(grads) if self._rule().orthogonalises else None
-        super()._find_direction(grads, span, step)
-        if is_idle is not None:
-            grads.masked_fill_(is_idle, 0)
-
     def _params(self, span: slice) -> Tensor:
         return self.stack.param[span]
 
@@ -108,8 +103,3 @@ class ExpertBucket(MatrixBucket):
             self._drift().restart(span, step.gain)
         bases, period = self.stack.bases.select(span), self._period(self.stack)
         return [DriftRun(part, bases.select(part), period) for part in scratch_parts(self._codes(span))]
-
-
-def _is_idle(grads: Tensor) -> Tensor:
-    """[E, 1, 1]: whether each expert's gradient is zero, as it is without tokens."""
-    return torch.linalg.vector_norm(grads, torch.inf, dim=(1, 2), keepdim=True) == 0

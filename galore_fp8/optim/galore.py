@@ -127,6 +127,11 @@ class Matrix(Slot):
         return rotate
 
 
+def is_idle(grads: Tensor) -> Tensor:
+    """[n, 1, 1]: whether each gradient is zero, as that of a matrix which met no token is."""
+    return torch.linalg.vector_norm(grads, torch.inf, dim=(1, 2), keepdim=True) == 0
+
+
 class MatrixBucket(Bucket[Matrix]):
     """Each matrix has views into the stacks, so backward sees one weight and the kernels see them all.
 
@@ -134,7 +139,10 @@ class MatrixBucket(Bucket[Matrix]):
         projectors: The stacked bases, each widened by the projection's stripe.
         grads: The stacked Rs if backward projects, else None.
         keeps_drift: The weights are in 8 bits, and are rounded once for each basis instead of at each step.
+        may_idle: A step may leave some of the matrices unused.
     """
+
+    may_idle = False
 
     def __init__(self, group: Group, weights: dict[int, Weight]) -> None:
         super().__init__(
@@ -302,7 +310,11 @@ class MatrixBucket(Bucket[Matrix]):
         )
 
     def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
+        """An idle matrix stands still. Orthogonalised, its fading momentum would be a full step for ever."""
+        idle = is_idle(grads) if self.may_idle and self._rule().orthogonalises else None
         self._rule().direction(grads, span, step)
+        if idle is not None:
+            grads.masked_fill_(idle, 0)
 
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step

@@ -17,7 +17,7 @@ from galore_fp8.optim.bases import BasisFinder
 from galore_fp8.optim.galore import Matrix, MatrixBucket
 from galore_fp8.optim.options import Group
 from galore_fp8.optim.rules.orthogonal import OrthogonalMomentum
-from galore_fp8.optim.rules.rule import derive_seed
+from galore_fp8.optim.rules.rule import Step, derive_seed
 
 
 class MomentumBucket(MatrixBucket):
@@ -64,6 +64,12 @@ class MomentumBucket(MatrixBucket):
 
     def footprint(self) -> Counter[str]:
         return Counter(moments=super().footprint()["moments"])
+
+    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
+        self._rule().direction(grads, span, step)
+        for matrix, direction in zip(self.slots[span], grads, strict=True):
+            if matrix not in self._additions:  # It is idle, and its momentum does not even fade.
+                direction.zero_()
 
     def _add(self, matrix: Matrix, grad: Tensor) -> None:
         rule, position, earlier = self._rule(), matrix.position, self._additions[matrix]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from galore_fp8 import GaLoreAdamW
+from galore_fp8 import GaLoreAdamW, project_gradients
 from galore_fp8.training.step import Stepper
 from tests.support.accuracy import relative_error
 from tests.support.ranks import run_ranks
@@ -103,3 +103,17 @@ def test_two_ranks_train_as_one():
 def test_what_it_cannot_do_is_refused(settings, message):
     with pytest.raises(ValueError, match=f"optim.gradient=momentum needs .*{message}"):
         small_config(STRAIGHT | settings)
+
+
+@pytest.mark.parametrize("options", [{"rank": "full", "into_momentum": True}, {"rank": "full"}, {"rank": 4}])
+def test_a_layer_that_a_step_does_not_use_stands_still(options):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(8, 16, bias=False) for _ in range(2))
+    optimizer = GaLoreAdamW(layers.parameters(), lr=0.1, rule="muon", **options)
+    project_gradients(layers, optimizer)
+    for used in (2, 1, 1, 2):
+        before = [layer.weight.detach().clone() for layer in layers]
+        sum(layer(torch.randn(32, 8)).square().mean() for layer in layers[:used]).backward()
+        optimizer.step()
+        moved = [not torch.equal(layer.weight, old) for layer, old in zip(layers, before, strict=True)]
+        assert moved == [True, used == 2]
