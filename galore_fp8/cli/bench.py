@@ -201,6 +201,7 @@ def _training(argv: list[str]) -> int:
     started, fresh = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), []
     for job, measured in measure_jobs(jobs, arguments.at_once, arguments.timeout):
         row = {"workload": job.workload, "contender": job.contender, "started": started, **measured}
+        row |= {"whole": True} if job.whole else {}
         outcome = f"{row['tokens_per_s']:,.0f} tokens/s" if row["status"] == "ok" else row["status"]
         outcome += f", {row['reserved_gib']:.1f} GiB reserved" if row.get("reserved_gib") else ""
         outcome += f", with {row['planned']}" if row.get("planned") else ""

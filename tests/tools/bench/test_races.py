@@ -1,5 +1,3 @@
-import math
-
 from galore_fp8.cli.main import main
 from galore_fp8.tools.bench.timing import whole_run
 from galore_fp8.tools.bench.training import races, results
@@ -23,20 +21,31 @@ ROWS = [
 
 def test_a_loss_is_reached_by_the_shortest_run_that_ends_at_or_below_the_peers_best():
     (race,) = races.races(ROWS)
-    assert race.cells()[1:] == [
-        ["default", "2.9000", "1", "4.0", "60.0 (0.60)", "not reached"],
-        ["muon", "2.7900", "1", "6.0", "90.0 (0.90)", "90.0 (0.75)"],
-        ["compiled", "3.0000", "1", "9.0", "100.0 (1.00)", "not reached"],
-        ["torchao_muon", "2.8000", "1", "7.0", "120.0 (1.20)", "120.0 (1.00)"],
+    assert race.cells() == [
+        [
+            "quality on A: seconds to the loss of",
+            "val_loss",
+            "seeds",
+            "default",
+            "muon",
+            "compiled",
+            "torchao_muon",
+        ],
+        ["compiled", "3.0000", "1", "60.0 (0.60)", "90.0 (0.90)", "100.0 (1.00)", "120.0 (1.20)"],
+        ["torchao_muon", "2.8000", "1", "not reached", "90.0 (0.75)", "not reached", "120.0 (1.00)"],
     ]
 
 
 def test_a_lucky_seed_wins_nothing():
-    seeds = [run("default", loss, 50.0, f"seed={seed}") for seed, loss in enumerate([2.9, 3.2])]
-    diverging = [run("muon", loss, 50.0, f"seed={seed}") for seed, loss in enumerate([2.5, math.nan])]
-    (race,) = races.races([run("compiled", 3.0, 100.0), *seeds, *diverging])
-    assert race.cells()[1] == ["default", "3.0500", "2", "4.0", "not reached"]
-    assert [each.contender for each in race.best] == ["default", "compiled"]
+    sides = {"compiled": [2.9, 3.1], "default": [2.85, 3.2], "muon": [2.5]}
+    rows = [run(name, x, 50.0, f"seed={seed}") for name in sides for seed, x in enumerate(sides[name])]
+    (race,) = races.races(rows)
+    assert race.cells()[1] == ["compiled", "3.0000", "2", "not reached", "not reached", "50.0 (1.00)"]
+
+
+def test_a_peers_longer_run_is_a_goal_beside_the_shorter():
+    (race,) = races.races([*ROWS, run("compiled", 2.0, 400.0, "train.steps=6000")])
+    assert [goal.loss for goal in race.goals] == [3.0, 2.0, 2.8]
 
 
 def test_another_model_or_text_is_another_race():

@@ -159,6 +159,7 @@ def test_new_figures_replace_old_ones_but_a_crash_does_not():
     new, elsewhere = old | {"tokens_per_s": 2}, old | {"device": "B"}
     assert results.merge([old, elsewhere], new) == [elsewhere, new]
     assert results.merge([old], old | {"status": "failed: x"}) == [old]
+    assert results.merge([old | {"whole": True}], new) == [old | {"whole": True}, new]
     assert results.by_workload([old, elsewhere]) == {"7b": [elsewhere]}
 
 
@@ -218,3 +219,15 @@ def test_a_peers_whole_run_ends_near_ours_under_the_same_settings(peer, tmp_path
     theirs, own = (side.train(Job("tiny", peer, config, 1, False, True)) for side in (peers, ours))
     assert theirs["val_loss"] == pytest.approx(own["val_loss"], abs=0.25) and own["val_loss"] < 4
     assert theirs["run_seconds"] > 0
+
+
+@pytest.mark.parametrize("side", [ours, peers])
+def test_a_whole_run_takes_its_epochs_and_otherwise_repeats_no_text(side, tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "_compile", lambda model: peers._own_loss)
+    (tmp_path / "a.txt").write_text("Call me Ishmael. " * 8)
+    words = ["quality:compiled", f"data.path={tmp_path / 'a.txt'}", "data.tokenizer=bytes", *SMALL]
+    words += ["model.num_hidden_layers=1", "train.micro_batch_size=4", "train.batch_size=4", "precision=fp32"]
+    with pytest.raises(ValueError, match="passes over the text"):
+        side.train(job(*words)._replace(whole=True))
+    row = side.train(job(*words, "train.epochs=2")._replace(whole=True))
+    assert row["run_seconds"] * row["tokens_per_s"] == pytest.approx(2 * 15 * 8, abs=4 * 8)

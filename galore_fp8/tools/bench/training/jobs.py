@@ -7,6 +7,7 @@ does that side by side, and only once all are idle does each in turn have the GP
 
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import time
@@ -119,6 +120,13 @@ _PEER_MODULES = ("galore_torch", "liger_kernel", "torchao", "trl", "peft", "bits
 _COMPILE_THREADS = 4
 
 
+def check_unrepeated(job: Job, config: Config, sequences: int | None) -> None:
+    """`config` is fitted to a corpus of so many `sequences`. Repeated text would blur the comparison."""
+    epochs = config.train.steps * config.train.sequences(1) / (sequences or math.inf)
+    if epochs > 1 and job.config.train.epochs is None:
+        raise ValueError(f"this would take {epochs:.2f} passes over the text; give more, or set train.epochs")
+
+
 def shallow(config: Config, layers: int) -> Config:
     """A model to compile on: as wide, but small enough for a whole wave to hold one each."""
     model = replace(config.model, num_hidden_layers=layers, layer_types=None, tie_word_embeddings=True)
@@ -201,6 +209,8 @@ def _work(job: Job, pipe: Connection) -> None:
     start = time.perf_counter()
     try:
         row = {"status": "ok", **(side.train if job.whole else side.measure)(job)}
+        if not math.isfinite(row.get("val_loss", 0)):
+            row = {"status": "diverged"}
     except Exception as error:
         row = {"status": _status(error)}
         if row["status"].startswith("failed"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
-from galore_fp8.tools.bench.training.jobs import Job, shallow
+from galore_fp8.tools.bench.training.jobs import Job, check_unrepeated, shallow
 from galore_fp8.tools.bench.training.profile import profile_step
 from galore_fp8.training.build import Run, build
 from galore_fp8.training.config import Config
@@ -54,11 +54,13 @@ def measure(job: Job) -> BenchRow:
 
 def train(job: Job) -> BenchRow:
     run = build(_planned(job))
+    check_unrepeated(job, run.config, run.corpus.train_sequences)
     stepper = Stepper(run)
     queued = [stepper(step) for step in range(1, run.config.train.steps + 1)]
-    seconds = [result.read()["seconds"] for result in queued]
+    steps, held = [result.read() for result in queued], memory(run.world.device)
+    skipped = {"skipped_steps": sum(not step["applied"] for step in steps)}
     loss = validation_loss(run, run.corpus.validation(job.config.train.eval_sequences))
-    return whole_run(_tokens(run), seconds, loss) | memory(run.world.device)
+    return whole_run(_tokens(run), [step["seconds"] for step in steps], loss) | held | skipped
 
 
 def _planned(job: Job) -> Config:

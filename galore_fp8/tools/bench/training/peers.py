@@ -19,9 +19,9 @@ from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.lora import deepened_in_4_bits, with_adapters
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
-from galore_fp8.tools.bench.training.jobs import Job
+from galore_fp8.tools.bench.training.jobs import Job, check_unrepeated
 from galore_fp8.training.build import learning_rate, model_config, start_world
-from galore_fp8.training.corpus import load_data
+from galore_fp8.training.corpus import fit_to_data, load_data
 from galore_fp8.training.device import limit_memory
 from galore_fp8.training.step import Instant
 
@@ -63,7 +63,8 @@ def measure(job: Job) -> BenchRow:
 
 
 def train(job: Job) -> BenchRow:
-    trainer, config = _Trainer(job), job.config
+    trainer = _Trainer(job)
+    check_unrepeated(job, config := trainer.config, trainer.corpus.train_sequences)
     trainer.make_optimizer()
     instants = [Instant(trainer.device)]
     for step in range(1, config.train.steps + 1):
@@ -78,13 +79,13 @@ def train(job: Job) -> BenchRow:
 
 class _Trainer:
     def __init__(self, job: Job, layers: int | None = None) -> None:
-        self.name, self.config = job.contender, job.config
-        train, self.gap = job.config.train, job.config.optim.update_proj_gap if job.whole else sys.maxsize
+        self.name, self.gap = job.contender, job.config.optim.update_proj_gap if job.whole else sys.maxsize
         # The same allocator settings as ours, so that reserved memory compares.
         self.device = start_world(job.config).device
-        limit_memory(self.device, train.memory_limit_gib)
+        limit_memory(self.device, job.config.train.memory_limit_gib)
         self.corpus = load_data(job.config)
-        self.loader = self.corpus.train_loader(train.sequences(1), job.config.seed)
+        self.config = fit_to_data(job.config, self.corpus, 1)
+        self.loader = self.corpus.train_loader(self.config.train.sequences(1), job.config.seed)
         self.load(self.loader.batch(0))
 
         sizes = model_config(job.config, self.corpus.vocab_size)

@@ -4,7 +4,6 @@ A contender reaches a peer's loss in its shortest run that ends at or below the 
 interpolated: the loss halfway through a schedule says little of where a shorter run would end.
 """
 
-import math
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
@@ -16,17 +15,26 @@ from galore_fp8.tools.bench.training.results import by_workload
 
 FIGURE = "time_to_loss.png"
 # Runs that differ in these alone learn the same text with the same model, so their losses compare.
-_TUNING, _SEED = ("optim.", "train.steps="), "seed="
+_RATES, _LENGTH, _SEED = ("optim.",), ("train.steps=", "train.epochs="), ("seed=",)
 
 
 class Finish(NamedTuple):
-    """A contender's runs under one tuning, averaged over their seeds. A CPU has no `gib`."""
+    """A contender's runs of one length under one tuning, by their seeds."""
 
     contender: str
-    loss: float
-    seconds: float
-    gib: float
-    seeds: int
+    length: str
+    runs: dict[str, BenchRow]
+
+    def mean(self, key: str) -> float:
+        return mean(row[key] or 0.0 for row in self.runs.values())  # A CPU has no figure for its memory.
+
+    @property
+    def loss(self) -> float:
+        return self.mean("val_loss")
+
+    @property
+    def seconds(self) -> float:
+        return self.mean("run_seconds")
 
 
 class Race(NamedTuple):
@@ -34,59 +42,56 @@ class Race(NamedTuple):
     finishes: list[Finish]
 
     @property
-    def best(self) -> list[Finish]:
-        """Each contender's lowest loss."""
-        lowest = {each.contender: each for each in sorted(self.finishes, key=lambda x: x.loss, reverse=True)}
-        return [lowest[name] for name in CONTENDERS if name in lowest]
+    def contenders(self) -> list[str]:
+        return [name for name in CONTENDERS if any(each.contender == name for each in self.finishes)]
 
     @property
     def goals(self) -> list[Finish]:
-        return [each for each in self.best if not CONTENDERS[each.contender].ours]
+        """Each peer's lowest loss at each length."""
+        peers = (each for each in self.finishes if not CONTENDERS[each.contender].ours)
+        lowest = {each[:2]: each for each in sorted(peers, key=lambda each: each.loss, reverse=True)}
+        return [lowest[key] for key in sorted(lowest)]
 
     def soonest(self, contender: str, goal: Finish) -> Finish | None:
-        reaching = [each for each in self.finishes if each.contender == contender and each.loss <= goal.loss]
-        return min(reaching, key=lambda each: each.seconds, default=None)
+        """On the goal's own seeds, all of them."""
+        rivals = (
+            each._replace(runs={seed: each.runs[seed] for seed in goal.runs})
+            for each in self.finishes
+            if each.contender == contender and each.runs.keys() >= goal.runs.keys()
+        )
+        return min((x for x in rivals if x.loss <= goal.loss), key=lambda x: x.seconds, default=None)
 
     def cells(self) -> list[list[str]]:
-        """A table, header first. A time is followed by its ratio to the peer's own."""
-        titles = [f"seconds to {goal.contender}'s loss" for goal in self.goals]
-        table = [[self.name, "lowest val_loss", "seeds", "GiB", *titles]]
-        for best in self.best:
-            row = [
-                best.contender,
-                f"{best.loss:.4f}",
-                str(best.seeds),
-                f"{best.gib:.1f}" if best.gib else "-",
-            ]
-            for goal in self.goals:
-                run = self.soonest(best.contender, goal)
-                row.append(f"{run.seconds:.1f} ({run.seconds / goal.seconds:.2f})" if run else "not reached")
-            table.append(row)
+        """A table with a row for each goal. A cell has the seconds, and their ratio to the peer's own."""
+        table = [[f"{self.name}: seconds to the loss of", "val_loss", "seeds", *self.contenders]]
+        for goal in self.goals:
+            runs = (self.soonest(name, goal) for name in self.contenders)
+            times = (
+                f"{x.seconds:.1f} ({x.seconds / goal.seconds:.2f})" if x else "not reached" for x in runs
+            )
+            table.append([" ".join(goal[:2]).strip(), f"{goal.loss:.4f}", str(len(goal.runs)), *times])
         return table
 
 
 def races(rows: list[BenchRow]) -> list[Race]:
-    """Those in which a peer has finished. A tuning that diverged on any seed is left out."""
-    runs: dict[tuple[str, str, frozenset[str]], list[BenchRow]] = defaultdict(list)
+    """Those in which a peer has finished."""
+    found: dict[str, dict[tuple[str, ...], Finish]] = defaultdict(dict)
     for workload, group in by_workload(rows).items():
-        words = [word for word in workload.split() if not word.startswith(_SEED)]
-        tuning = frozenset(word for word in words if word.startswith(_TUNING))
-        name = " ".join(word for word in words if word not in tuning)
+        words = workload.split()
+        rates, length, seed = (
+            " ".join(sorted(word for word in words if word.startswith(kind)))
+            for kind in (_RATES, _LENGTH, _SEED)
+        )
+        name = " ".join(word for word in words if not word.startswith(_RATES + _LENGTH + _SEED))
         for row in group:
             if "val_loss" in row:
-                runs[f"{name} on {row['device']}", row["contender"], tuning].append(row)
-    finishes = defaultdict(list)
-    for (name, contender, _), seeds in runs.items():
-        loss, seconds, gib = (
-            mean(row[key] or 0.0 for row in seeds) for key in ("val_loss", "run_seconds", "reserved_gib")
-        )
-        if math.isfinite(loss):
-            finishes[name].append(Finish(contender, loss, seconds, gib, len(seeds)))
-    return [race for race in (Race(*each) for each in finishes.items()) if race.goals]
+                finishes, key = found[f"{name} on {row['device']}"], (row["contender"], length, rates)
+                finishes.setdefault(key, Finish(*key[:2], {})).runs[seed or "seed=0"] = row
+    return [race for name, each in found.items() if (race := Race(name, list(each.values()))).goals]
 
 
 def plot(all_races: list[Race], folder: Path) -> None:
-    """Time against memory: a row of panels for each race, and in it a panel for each peer's loss."""
+    """Time against memory: a row of panels for each race, and in it a panel for each goal."""
     from matplotlib.figure import Figure  # takes a second to load
 
     columns = max(len(race.goals) for race in all_races)
@@ -94,10 +99,10 @@ def plot(all_races: list[Race], folder: Path) -> None:
     for race, panels in zip(all_races, figure.subfigures(len(all_races), squeeze=False)[:, 0], strict=True):
         panels.suptitle(race.name, weight="bold", fontsize=10, parse_math=False)
         for goal, axes in zip(race.goals, panels.subplots(1, len(race.goals), squeeze=False)[0], strict=True):
-            for best in race.best:
-                contender, run = CONTENDERS[best.contender], race.soonest(best.contender, goal)
+            for name in race.contenders:
+                contender, run = CONTENDERS[name], race.soonest(name, goal)
                 axes.plot(
-                    *(([run.gib], [run.seconds]) if run else ([], [])),
+                    *(([run.mean("reserved_gib")], [run.seconds]) if run else ([], [])),
                     "o" if contender.ours else "s",
                     label="ours: " * contender.ours + contender.label + ("" if run else " (not reached)"),
                 )

@@ -19,6 +19,7 @@ _COLUMNS = {
     "estimated_gib": ("estimated", ".1f"),
     "busy": ("GPU busy", ".0%"),
     "run_seconds": ("seconds", ".1f"),
+    "skipped_steps": ("skipped", "d"),
     "val_loss": ("val_loss", ".4f"),
 }
 _OUR_COLOR, _PEER_COLOR = "#1f6feb", "#9aa4af"
@@ -40,9 +41,12 @@ def read_rows(folder: Path) -> list[BenchRow]:
 
 
 def merge(rows: list[BenchRow], new: BenchRow) -> list[BenchRow]:
-    """`new` replaces the row of the same card, workload and contender, but a crash replaces no figures."""
-    same = [row for row in rows if all(row.get(k) == new.get(k) for k in ("device", "workload", "contender"))]
-    if new["status"] not in ("ok", "out of memory") and any(row["status"] == "ok" for row in same):
+    """`new` replaces the row of the same measurement on the same card, but a crash replaces no figures."""
+    keys = ("device", "workload", "contender", "whole")
+    same = [row for row in rows if all(row.get(key) == new.get(key) for key in keys)]
+    if new["status"] not in ("ok", "out of memory", "diverged") and any(
+        row["status"] == "ok" for row in same
+    ):
         return rows
     return [*(row for row in rows if row not in same), new]
 
