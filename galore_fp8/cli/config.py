@@ -82,6 +82,9 @@ def to_config(composed: DictConfig, hydra: Any, subfolder: str = "") -> Config:
         and "data.tokenizer" not in command.keys
     ):
         nested["data"]["tokenizer"] = None  # A preset's ids would mean nothing to trained weights.
+    if (command.presets or {}).get("optim") == "muon" and "optim.rank" not in command.keys:
+        # An experiment's rank is for the low-rank presets, though it is composed after them all.
+        nested["optim"]["rank"] = values["optim.rank"] = "full"
     command.check()
     deleted = [f"{group}/{choice}" for group, choice in nested.get("deleted", {}).items()]
     try:

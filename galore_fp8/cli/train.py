@@ -38,11 +38,10 @@ def main(argv: list[str]) -> int:
     flags, overrides, options = _separate(argv)
     overrides = quote_text(overrides, multirun=bool({"-m", "--multirun"} & set(flags)))
     if options.cfg == "job" and not (options.package or options.config_name or options.config_path):
-        # Hydra would print the preset's rates, which a run from trained weights does not use.
+        # Hydra would print the preset's rates, before they are fitted to the model.
         with contextlib.suppress(ValueError):
-            if (config := load_config(overrides, options.config_dir)).model.pretrained is not None:
-                print(OmegaConf.to_yaml(config.to_dict()), end="")
-                return 0
+            print(OmegaConf.to_yaml(load_config(overrides, options.config_dir).to_dict()), end="")
+            return 0
     if not {"-h", "--help"} & set(flags):
         stand_in_for_deleted_presets(options.config_dir)
     failures: list[Exception] = []

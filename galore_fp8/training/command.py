@@ -12,7 +12,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from galore_fp8.training.config import Command, Config, choose_defaults, flatten, nest
+from galore_fp8.training.config import Command, Config, choose_defaults, flatten, nest, widening
 from galore_fp8.training.folder import FORMER_VALUES, RECORD, RESULT, RunRecord, has_work, read_json, read_run
 
 _RUNS = Path("runs")
@@ -60,6 +60,15 @@ def resumed_config(
     reset = {key: values[key] for key in values if groups & {"experiment", key.partition(".")[0]}}
     news = {key: value for key, value in keys.items() if (key, value) not in before.keys.items()}
     config = Config.from_dict(nest(record.config.flat() | reset | news | {"run_dir": values.get("run_dir")}))
+    width = config.model.hidden_size
+    if (
+        "optim.lr" in reset
+        and not config.model.pretrained
+        and widening(width) != widening(values["model.hidden_size"])
+    ):
+        raise ValueError(
+            f"a preset's rates follow the width, so with it name {folder}'s model too, of width {width}"
+        )
     kept = {key: value for key, value in before.keys.items() if key not in reset}
     config = config.given_by(Command(None if command.presets is None else old_presets | presets, kept | keys))
     return choose_defaults(config) if "optim.lr" in reset else config  # Only the record may say `pretrained`.

@@ -14,7 +14,6 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from galore_fp8.optim.options import Options, check_options
-from galore_fp8.optim.rules import RULES
 
 Auto = Literal["auto"]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
@@ -154,6 +153,8 @@ class OptimConfig(Options):
 
     @property
     def orthogonalises(self) -> bool:
+        from galore_fp8.optim.rules import RULES  # Only now, since they load torch.
+
         return self.method == "galore" and RULES[self.rule].orthogonalises
 
     @property
@@ -350,16 +351,20 @@ def choose_defaults(config: Config) -> Config:
     """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
     command = config.given()
     wider = widening(config.model.hidden_size)
-    from_scratch = {"scale": config.optim.scale / wider**config.optim.width_exponent}
-    if config.optim.width_exponent and "optim.lr" not in command.keys:
+    exponent, is_adam = (
+        config.optim.width_exponent,
+        config.optim.method == "adamw" or config.optim.rule == "adam",
+    )
+    if exponent and is_adam and "optim.width_exponent" not in command.keys:
+        exponent = 1.0  # Adam's law, though the preset is another rule's.
+    from_scratch = {"scale": config.optim.scale / wider**exponent}
+    if exponent and "optim.lr" not in command.keys:
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
         from_scratch["head_scale"] = config.optim.head_scale / wider
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
-    # An experiment's rank is for the low-rank presets, though it is composed after them all.
-    rank: dict[str, Any] = {"rank": "full"} if (command.presets or {}).get("optim") == "muon" else {}
     if config.model.dtype == "8bit" and config.model.pretrained is not None:
         rates = rates | {"track_drift": True}  # Steps at those rates are far finer than the codes.
-    chosen = {name: value for name, value in (rates | rank).items() if f"optim.{name}" not in command.keys}
+    chosen = {name: value for name, value in rates.items() if f"optim.{name}" not in command.keys}
     optim = dataclasses.replace(config.optim, **chosen, width_exponent=0.0)  # It is applied once.
     return dataclasses.replace(config, optim=optim).given_by(command)
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from galore_fp8.cli.config import CONFIG_DIR, PRESETS, load_config
+from galore_fp8.cli.main import main
 from galore_fp8.training.build import model_config
 from galore_fp8.training.config import KEY_TYPES, Config, choose_defaults
 
@@ -164,6 +165,7 @@ def test_the_docs_list_every_key():
         ("optim=galore", 1 / 2),
         ("optim=muon", 1 / 2),
         ("optim=galore_paper", 1),
+        ("optim.rule=adam", 1 / 4),
     ],
 )
 def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, factor):
@@ -185,3 +187,11 @@ def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, facto
 )
 def test_the_heads_rate_follows_the_width_unless_it_is_given(overrides, share):
     assert load_config(["model=llama_1b", *overrides.split()]).optim.head_scale == share
+
+
+def test_the_printed_config_has_the_rates_and_the_rank_in_use(capsys):
+    overrides = ["experiment=c4_1b", "optim=muon", "optim.gradient=momentum"]
+    assert main(["train", *overrides, "--cfg", "job"]) == 0
+    printed = yaml.safe_load(capsys.readouterr().out)["optim"]
+    assert (printed["rank"], printed["head_scale"]) == ("full", 1 / 4)
+    assert printed["scale"] == load_config(overrides).optim.scale

@@ -182,3 +182,12 @@ def test_the_releases_metrics_tell_whether_it_diverged(loss, val_loss, reason):
     with (FOLDER / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 3, "loss": loss, "val_loss": val_loss}))
     assert divergence(FOLDER) is None if reason is None else reason in divergence(FOLDER)
+
+
+def test_a_preset_that_is_chosen_anew_is_not_scaled_for_another_width():
+    sizes = ["model.hidden_size=1024", "model.num_hidden_layers=1", "model.intermediate_size=8"]
+    rest = ["data.path=words.txt", "run_dir=wide", "optim.rank=4", "train.steps=1"]
+    assert main(["train", *SMALL, *sizes, *rest]) == 0
+    with pytest.raises(ValueError, match="name wide's model too, of width 1024"):
+        find_run(load_config(["run_dir=wide", "optim=galore"]), 1)
+    assert find_run(load_config(["run_dir=wide", "optim=galore", *sizes]), 1)[1].optim.head_scale == 0.5
