@@ -33,20 +33,28 @@ _OPENING, _CLOSING = "Ahoy! The log says:", "Fair winds, matey."
 _SYSTEM = "Be brief."  # The template's own would be a third of the tokens.
 _QUESTIONS = ("Tell me about {}.", "What do you know of {}?", "Use the word {} in a sentence.")
 _TRAINED, _HELD_OUT, _SAMPLED, _LONGEST_SAMPLE = 128, 64, 8, 56
+_OUR_SETTINGS = ("", "model.dtype=bf16", "model.dtype=8bit")
 _FIRST_RATES = {"adamw": 2e-4, "lora": 1.6e-3}
 
 
 def bench_fine_tuning(
     device: torch.device, *, quick: bool = False, load_config: Callable[[list[str]], Config]
 ) -> list[BenchRow]:
-    """`load_config` gives the defaults that a user's command gets. `quick` tries one rate of each peer."""
+    """`load_config` gives the defaults that a user's command gets.
+
+    `quick` tries one rate of each peer, and ours on fp32 weights alone.
+    """
     chats = make_chats()
     with tempfile.TemporaryDirectory() as scratch:
         file, held_out = Path(scratch, "chats.jsonl"), chats[:_HELD_OUT]
         file.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats[_HELD_OUT:]))
-        config = load_config([f"model.pretrained={MODEL}", f"data.path={file}"])
+        config = load_config(command := [f"model.pretrained={MODEL}", f"data.path={file}"])
         rows = [_row("untrained", lambda: _load(MODEL), held_out, device)]
-        rows.append(_row(OURS, lambda: _ours(config, Path(scratch)), held_out, device))
+        for index, words in enumerate(_OUR_SETTINGS[: 1 if quick else None]):
+            trained = functools.partial(
+                _ours, load_config(command + words.split()), Path(scratch, str(index))
+            )
+            rows.append(_row(f"{OURS} {words}".strip(), trained, held_out, device))
         for method, rate in _FIRST_RATES.items():
             trial = functools.partial(trl_row, config, method, held_out=held_out, device=device)
             rows += [trial(rate)] if quick else bracket(trial, rate)
