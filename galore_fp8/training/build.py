@@ -237,11 +237,7 @@ def describe(run: Run) -> None:
     state = held["moments"] + held["bases"]
     adamw = 2 * sum(param.nbytes for param in run.model.parameters())
     logger.info("optimizer state: %s, %.2f of AdamW's %s", _size(state), state / adamw, _size(adamw))
-    if (
-        config.model.dtype == "8bit"
-        and config.model.pretrained
-        and (optim.residual or not isinstance(rank, int))
-    ):
+    if config.drowns_small_updates:
         logger.warning(
             "8-bit weights round %s afresh at each step, which costs a long fine-tune loss; "
             "use model.dtype=bf16, or a low rank with optim.residual=false",

@@ -307,6 +307,12 @@ class Config:
     def uses_pretrained_tokenizer(self) -> bool:
         return self.model.pretrained is not None and self.data.tokenizer in (None, self.model.pretrained)
 
+    @property
+    def drowns_small_updates(self) -> bool:
+        """Whether a fine-tune rounds its 8-bit weights afresh at each step: no drift covers its updates."""
+        optim, is_coded = self.optim, self.model.dtype == "8bit" and self.model.pretrained is not None
+        return is_coded and (optim.residual or not isinstance(optim.rank_for(self.model.hidden_size), int))
+
     def reuses_weights(self, precision: str) -> bool:
         """Not where the copies would undo a saving: that of sharding, or of 8 bits if they are in 16."""
         is_widened = self.model.dtype == "8bit" and precision != "fp8"

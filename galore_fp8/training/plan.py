@@ -108,6 +108,8 @@ def least_change(config: Config, model: Architecture, ranks: int, gib: float) ->
             changed = _with(config, {key: value for saving in savings for key, value in saving.items()})
         except ValueError:  # One needs another that is left out.
             return None
+        if changed.drowns_small_updates and not config.drowns_small_updates:
+            return None
         for fixed in (config.given().keys, ()):
             planned, needed = fastest(changed, model, ranks, gib, fixed)
             if _fits(needed, gib):

@@ -10,7 +10,7 @@ from galore_fp8.training import loop, plan, resume
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.estimate import estimate, model_without_data
 from galore_fp8.training.folder import read_run
-from galore_fp8.training.plan import PLANNED_KEYS, differences, fastest, spell
+from galore_fp8.training.plan import PLANNED_KEYS, differences, fastest, least_change, spell
 from tests.support.runs import planned
 
 LARGE = ("experiment=bench_7b", "model.num_hidden_layers=8")
@@ -127,6 +127,14 @@ def test_the_advice_reaches_every_saving(overrides, named):
     assert named in advice
     config = planned(*LARGE, *overrides.split(), *advice)
     assert gib(config) < config.train.memory_limit_gib
+
+
+def test_a_fine_tune_is_advised_8_bit_weights_only_at_a_low_rank():
+    settings = [*LARGE, "optim=muon", "optim.moments=8bit", "optim.gradient=momentum"]
+    model = model_without_data(load_config(settings))
+    room = 1.02 * fastest(load_config([*settings, "model.dtype=8bit"]), model, 1, 0)[1]
+    assert "optim.rank" not in least_change(load_config(settings), model, 1, room)
+    assert "optim.rank" in least_change(load_config([*settings, "model.pretrained=any"]), model, 1, room)
 
 
 def test_graphs_that_an_earlier_plan_gave_up_come_back_with_room():
