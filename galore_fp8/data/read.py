@@ -36,9 +36,8 @@ def whole_records(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]
         yield from ((f"{path}, line {line}", record) for line, record in records)
 
 
-def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
-    """The text of each record, the null and blank ones too."""
-    kind = format_of(path)
+def read_documents(path: Path, kind: str, options: ReadOptions) -> Iterator[Document]:
+    """The text of each record, the null and blank ones too. `kind` is the file's `format_of`."""
     records = {"json": _json_records, "csv": csv_records, "arrow": _arrow_records}[kind](path, options)
     return documents_of(records, options.text_column, f"{path}, {'row' if kind == 'arrow' else 'line'}")
 

@@ -58,12 +58,13 @@ class Source:
             yield from self.read(shard)
 
     def read(self, shard: int) -> Iterator[Piece]:
-        if self.files:
-            file = self.files[shard]
-            documents = (text_documents if format_of(file) == "text" else read_documents)(file, self.options)
-        else:
+        if not self.files:
             place = f"{self.label}, shard {shard}, row"
             documents = documents_of(enumerate(self._rows(shard), 1), self.options.text_column, place)
+        elif (kind := format_of(self.files[shard])) == "text":
+            documents = text_documents(self.files[shard], self.options)
+        else:
+            documents = read_documents(self.files[shard], kind, self.options)
         self.skipped[shard] = 0
         for document in documents:
             piece = None

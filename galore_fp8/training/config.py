@@ -357,10 +357,8 @@ def choose_defaults(config: Config) -> Config:
     """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
     command = config.given()
     wider = widening(config.model.hidden_size)
-    exponent, is_adam = (
-        config.optim.width_exponent,
-        config.optim.method == "adamw" or config.optim.rule == "adam",
-    )
+    exponent = config.optim.width_exponent
+    is_adam = config.optim.method == "adamw" or config.optim.rule == "adam"
     if exponent and is_adam and "optim.width_exponent" not in command.keys:
         exponent = 1.0  # Adam's law, though the preset is another rule's.
     from_scratch = {"scale": config.optim.scale / wider**exponent}

@@ -24,7 +24,7 @@ from galore_fp8.optim.rules import RULES
 from galore_fp8.training.build import build_optimizer, model_config, outline_model
 from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import load_data
-from galore_fp8.training.parallel.fsdp import IN_FLIGHT
+from galore_fp8.training.parallel.fsdp import IN_FLIGHT, WHOLE_LAYERS
 from galore_fp8.training.step import first_bases_passes, prefers_graph
 
 Usage = dict[str, int]
@@ -123,11 +123,8 @@ def _in_flight(sizes: Sizes) -> int:
     """What FSDP has whole: the embedding, the head, two layers, and the gradients that are on their way."""
     tables = sum(weight.nbytes for weight in sizes.weights if weight.role in (Role.EMBEDDING, Role.HEAD))
     matrices = sum(weight.nbytes for weight in sizes.weights if weight.role.is_matrix)
-    return (
-        tables
-        + 2 * matrices // sizes.model.num_hidden_layers
-        + IN_FLIGHT * sizes.weight * max(sizes.matrices)
-    )
+    layers = WHOLE_LAYERS * matrices // sizes.model.num_hidden_layers
+    return tables + layers + IN_FLIGHT * sizes.weight * max(sizes.matrices)
 
 
 def _usage(sizes: Sizes) -> Usage:

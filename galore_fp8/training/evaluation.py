@@ -18,8 +18,9 @@ def mean_loss(model: Decoder, batches: Iterable[Batch], precision: str, world: W
     """Over the counted tokens of all ranks' `batches`, which are on the CPU. Every rank must call."""
     total, counted = torch.zeros((), dtype=torch.float64, device=world.device), 0
     for batch in batches:
-        total += summed_loss(model, batch.to(world.device), precision, counted=batch.counted)
-        counted += batch.counted
+        tokens = batch.counted
+        total += summed_loss(model, batch.to(world.device), precision, counted=tokens)
+        counted += tokens
     total, count = world.sum(torch.stack([total, total.new_tensor(counted)]))
     return (total / count).item()
 

@@ -12,13 +12,12 @@ from galore_fp8.optim.rules.orthogonal import runs_of_rounds
 from galore_fp8.training.config import Config
 from galore_fp8.training.estimate import Sizes, peak_bytes
 from galore_fp8.training.floors import Ceilings, floors
-from galore_fp8.training.parallel.fsdp import UNCUT, cut_dim, may_travel_in_fp8
+from galore_fp8.training.parallel.fsdp import UNCUT, WHOLE_LAYERS, cut_dim, may_travel_in_fp8
 from galore_fp8.training.plan import fastest
 
 # From the profile of the 7B in docs/benchmarks.md.
 _H200 = Ceilings(1298e12, 702e12, 4.01e12)
 _STEP_OVER_FLOORS = 1.23
-_LAYERS_KEPT = 2  # by FSDP, at each turn between forward and backward
 
 
 class Prediction(NamedTuple):
@@ -100,7 +99,7 @@ def _gathered(sizes: Sizes, weight: Weight, ranks: int) -> float:
     if not weight.role.is_matrix:
         return weight.nbytes
     config, layers = sizes.config, sizes.model.num_hidden_layers
-    kept = min(_LAYERS_KEPT, layers)
+    kept = min(WHOLE_LAYERS, layers)  # at each turn between forward and backward
     # Recomputing a span's inputs takes about one more pass.
     has_spans = config.model.activation_checkpointing and config.model.checkpoint_span > 1
     passes = (kept + config.train.micro_batches(ranks) * (2 * (layers - kept) + has_spans * layers)) / layers

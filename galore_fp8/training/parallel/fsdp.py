@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # Gradients on their way. Each holds a whole matrix's memory, and hides behind the GEMMs that follow it.
 IN_FLIGHT = 3
+WHOLE_LAYERS = 2  # `reach` keeps the one in use and the next
 UNCUT = (Role.OTHER, Role.ROUTER)
 
 

@@ -34,6 +34,10 @@ class Contender(NamedTuple):
     def ours(self) -> bool:
         return self.side == "ours"
 
+    @property
+    def legend(self) -> str:
+        return f"ours: {self.label}" if self.ours else self.label
+
 
 class Workload(NamedTuple):
     overrides: str

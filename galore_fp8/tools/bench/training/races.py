@@ -25,6 +25,10 @@ class Finish(NamedTuple):
     length: str
     runs: dict[str, BenchRow]
 
+    @property
+    def name(self) -> str:
+        return f"{self.contender} {self.length}".strip()
+
     def mean(self, key: str) -> float:
         return mean(row[key] or 0.0 for row in self.runs.values())  # A CPU has no figure for its memory.
 
@@ -49,7 +53,7 @@ class Race(NamedTuple):
     def goals(self) -> list[Finish]:
         """Each peer's lowest loss at each length."""
         peers = (each for each in self.finishes if not CONTENDERS[each.contender].ours)
-        lowest = {each[:2]: each for each in sorted(peers, key=lambda each: each.loss, reverse=True)}
+        lowest = {each.name: each for each in sorted(peers, key=lambda each: each.loss, reverse=True)}
         return [lowest[key] for key in sorted(lowest)]
 
     def soonest(self, contender: str, goal: Finish) -> Finish | None:
@@ -69,7 +73,7 @@ class Race(NamedTuple):
             times = (
                 f"{x.seconds:.1f} ({x.seconds / goal.seconds:.2f})" if x else "not reached" for x in runs
             )
-            table.append([" ".join(goal[:2]).strip(), f"{goal.loss:.4f}", str(len(goal.runs)), *times])
+            table.append([goal.name, f"{goal.loss:.4f}", str(len(goal.runs)), *times])
         return table
 
 
@@ -85,8 +89,9 @@ def races(rows: list[BenchRow]) -> list[Race]:
         name = " ".join(word for word in words if not word.startswith(_RATES + _LENGTH + _SEED))
         for row in group:
             if "val_loss" in row:
-                finishes, key = found[f"{name} on {row['device']}"], (row["contender"], length, rates)
-                finishes.setdefault(key, Finish(*key[:2], {})).runs[seed or "seed=0"] = row
+                finishes, contender = found[f"{name} on {row['device']}"], row["contender"]
+                finish = finishes.setdefault((contender, length, rates), Finish(contender, length, {}))
+                finish.runs[seed or "seed=0"] = row
     return [race for name, each in found.items() if (race := Race(name, list(each.values()))).goals]
 
 
@@ -104,7 +109,7 @@ def plot(all_races: list[Race], folder: Path) -> None:
                 axes.plot(
                     *(([run.mean("reserved_gib")], [run.seconds]) if run else ([], [])),
                     "o" if contender.ours else "s",
-                    label="ours: " * contender.ours + contender.label + ("" if run else " (not reached)"),
+                    label=contender.legend + ("" if run else " (not reached)"),
                 )
             axes.update_datalim([(0, 0)])
             axes.margins(0.15)

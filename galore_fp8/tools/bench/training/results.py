@@ -145,7 +145,7 @@ def _speed_label(row: BenchRow) -> str:
 def _bars(axes: Any, rows: list[BenchRow], key: str, labels: list[str]) -> None:
     contenders, values = [CONTENDERS[row["contender"]] for row in rows], [row.get(key) or 0 for row in rows]
     colors = [_OUR_COLOR if contender.ours else _PEER_COLOR for contender in contenders]
-    names = ["ours: " * contender.ours + contender.label for contender in contenders]
+    names = [contender.legend for contender in contenders]
     bars = axes.barh(names, values, color=colors, height=0.7)
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.set(xlim=(0, 1.2 * max(values) or 1), xticks=[])
