@@ -311,7 +311,7 @@ class MatrixBucket(Bucket[Matrix]):
 
     def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
         """An idle matrix stands still. Orthogonalised, its fading momentum would be a full step for ever."""
-        idle = is_idle(grads) if self.may_idle and self._rule().orthogonalises else None
+        idle = is_idle(grads) if self.may_idle and self._rule().runs else None
         self._rule().direction(grads, span, step)
         if idle is not None:
             grads.masked_fill_(idle, 0)

@@ -21,7 +21,7 @@ from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
 from galore_fp8.kernels.update.momentum import CodedMomentum, unit_nesterov
 from galore_fp8.kernels.update.normalize import line_norms, rescale
-from galore_fp8.kernels.update.symmetric import SMALLEST_SIDE, quadratic, symmetric_product
+from galore_fp8.kernels.update.symmetric import SMALLEST_SIDE, polynomial, symmetric_product
 from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, FP32_ERROR, Inputs, Probe
 
 BETAS, EPS = (0.9, 0.999), 1e-8
@@ -93,10 +93,11 @@ def symmetric(s: Inputs) -> Probe:
 
     def call() -> tuple[Tensor, ...]:
         gram = symmetric_product(x.mT, x)
-        return gram, symmetric_product(wide, wide.mT), quadratic(gram, 3.0, -2.0, 1.0)
+        return gram, symmetric_product(wide, wide.mT), polynomial(gram, (3.0, 1.0, 1.0, -2.0, 1.0))
 
-    polynomial = fp32_product(exact, exact) - 2 * exact + 3 * torch.eye(side, device=s.device)
-    return Probe(x.shape, call, list(zip(call(), (exact, exact, polynomial), strict=True)), BF16_ERROR)
+    root = fp32_product(exact, exact) - exact
+    quartic = fp32_product(root, root) + exact + 3 * torch.eye(side, device=s.device)
+    return Probe(x.shape, call, list(zip(call(), (exact, exact, quartic), strict=True)), BF16_ERROR)
 
 
 def stripe_norms(s: Inputs) -> Probe:

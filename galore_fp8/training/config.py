@@ -155,7 +155,7 @@ class OptimConfig(Options):
     def orthogonalises(self) -> bool:
         from galore_fp8.optim.rules import RULES  # Only now, since they load torch.
 
-        return self.method == "galore" and RULES[self.rule].orthogonalises
+        return self.method == "galore" and bool(RULES[self.rule].runs)
 
     @property
     def cut_by(self) -> str | None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from galore_fp8.optim.projection import Projection
+from galore_fp8.optim.rules import RULES
 from galore_fp8.optim.rules.orthogonal import newton_schulz_flops
 from galore_fp8.training.estimate import Sizes
 
@@ -73,5 +74,6 @@ def _optimizer_floor(sizes: Sizes, ceilings: Ceilings, ranks: int) -> float:
     )
     if not sizes.config.optim.orthogonalises:
         return update
-    orthogonalising = layers * sum(newton_schulz_flops(*each.moment_shape) for each in _layer(sizes))
+    runs = RULES[optim.rule].runs
+    orthogonalising = layers * sum(newton_schulz_flops(*each.moment_shape, runs) for each in _layer(sizes))
     return update + orthogonalising / ceilings.bf16_flops / (ranks if sizes.sharded or not low_rank else 1)

@@ -8,7 +8,7 @@ from galore_fp8.kernels.language import round_up
 from galore_fp8.models import Architecture
 from galore_fp8.ops.weight import Role, Weight
 from galore_fp8.optim.galore import MatrixBucket
-from galore_fp8.optim.rules.orthogonal import runs_of_rounds
+from galore_fp8.optim.rules import RULES
 from galore_fp8.training.config import Config
 from galore_fp8.training.estimate import Sizes, peak_bytes
 from galore_fp8.training.floors import Ceilings, floors
@@ -92,7 +92,7 @@ def _newton_schulz(sizes: Sizes, bucket: MatrixBucket, ranks: int, itemsize: int
     if bucket.slots[0].weight.role is Role.EXPERTS:
         return 0
     rank = min(shape)
-    return count * len(runs_of_rounds(rank)) * (4 + itemsize) * rank**2
+    return count * len(RULES[sizes.config.optim.rule].runs) * (4 + itemsize) * rank**2
 
 
 def _gathered(sizes: Sizes, weight: Weight, ranks: int) -> float:

@@ -100,7 +100,7 @@ def test_each_expert_finds_its_own_basis_and_an_idle_one_keeps_a_sound_one(real_
     assert stack.isfinite().all()
 
 
-@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if rule.orthogonalises])
+@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if rule.runs])
 @pytest.mark.parametrize("rank", [8, "full"])
 def test_an_idle_expert_does_not_follow_its_stale_momentum(real_device, rule, rank):
     stack = nn.Parameter(randn(EXPERTS, 32, 16, device=real_device))

@@ -1,5 +1,7 @@
 """Each option's update against its formula, written out in fp64 for a projection on the right."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,13 +15,23 @@ from tests.support.accuracy import randn, relative_error
 
 RANK, GAP, BETA1, BETA2, EPS = 4, 3, 0.9, 0.999, 1e-6
 MUON = {"rule": "muon", "rank": "full", "moments": "8bit"}
+QUINTICS = [(3.4445, -4.775, 2.0315)] * 5
+NONICS = [
+    (7.161, -63.227, 201.066, -250.234, 105.947),
+    (7.091, -61.385, 191.401, -233.558, 96.957),
+    (7.097, -46.664, 131.812, -152.928, 61.574),
+]
 
 
-def orthogonalized(momentum):
+def lifted(values, rounds):
+    for coefficients in rounds:
+        values = sum(each * values ** (2 * power + 1) for power, each in enumerate(coefficients))
+    return values
+
+
+def orthogonalized(momentum, rounds):
     left, values, right = torch.linalg.svd(momentum / momentum.norm(), full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    return left * values @ right
+    return left * lifted(values, rounds) @ right
 
 
 def expected_updates(grads, bases, *, rule="adam", residual=False, residual_share=1.0, carry_moments=False):
@@ -37,10 +49,11 @@ def expected_updates(grads, bases, *, rule="adam", residual=False, residual_shar
                 mean / (square.sqrt() + EPS) * (1 - BETA2 ** (done + 1)) ** 0.5 / (1 - BETA1 ** (done + 1))
             )
         elif rule == "orthogonal_adam":
-            direction = orthogonalized(mean / (square.sqrt() + EPS)) * 0.2 * rows**0.5
+            direction = orthogonalized(mean / (square.sqrt() + EPS), NONICS) * 0.2 * rows**0.5
         else:
             assert rule in ("orthogonal", "muon"), "a new rule needs its formula here"
-            direction = orthogonalized(BETA1 * mean + (1 - BETA1) * low) * 0.2 * rows**0.5
+            rounds = NONICS if rule == "muon" else QUINTICS
+            direction = orthogonalized(BETA1 * mean + (1 - BETA1) * low, rounds) * 0.2 * rows**0.5
         if rule == "muon":
             lines = BETA2 * lines + (1 - BETA2) * direction.square().mean(1, keepdim=True)
             direction = direction / lines.sqrt() * direction.norm() / (direction / lines.sqrt()).norm()
@@ -112,8 +125,9 @@ SPECTRA = {
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
-@pytest.mark.parametrize(("rank", "wide"), [(16, False), (64, False), (64, True)])
-def test_gram_iteration_in_fp16_is_closer_than_muons_in_bf16(real_device, spectrum, rank, wide):
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(("rule", "rank"), [("orthogonal", 16), ("orthogonal", 64), ("muon", 64)])
+def test_gram_iteration_in_fp16_is_closer_than_muons_in_bf16(real_device, spectrum, rule, rank, wide):
     left, right = (torch.linalg.qr(randn(rows, rank, seed=rows).double()).Q for rows in (256, rank))
     exact = left * SPECTRA[spectrum](torch.arange(1.0, rank + 1)) @ right
     exact /= exact.norm()
@@ -122,10 +136,33 @@ def test_gram_iteration_in_fp16_is_closer_than_muons_in_bf16(real_device, spectr
         gram = muon.T @ muon
         muon = torch.addmm(muon, muon, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), beta=3.4445)
     stack = (exact.T if wide else exact)[None].to(real_device, torch.float16).contiguous()
-    result = orthogonalize(stack)[0].cpu().double()
-    result, expected = result.T if wide else result, orthogonalized(exact)
-    assert relative_error(result, expected) < relative_error(muon, expected)
+    result = orthogonalize(stack, RULES[rule].runs)[0].cpu().double()
+    muons_error = relative_error(muon, orthogonalized(exact, QUINTICS))
+    expected = orthogonalized(exact, NONICS if rule == "muon" else QUINTICS)
+    assert relative_error(result.T if wide else result, expected) < muons_error
     assert torch.linalg.matrix_norm(result, 2) < 1.21
+
+
+def test_the_rounds_reach_the_band_of_muons():
+    values = lifted(
+        torch.logspace(math.log10(0.0022), math.log10(1.005), 100_000, dtype=torch.float64), NONICS
+    )
+    assert values.min() > 0.7 and values.max() < 1.2
+
+
+@pytest.mark.parametrize("rank", [1, 2, 4, 16])
+def test_rounding_in_fp16_drives_no_singular_value_out_of_that_band(real_device, rank):
+    """Matrices of few columns average out the least of it."""
+    slopes = torch.linspace(0, 4, 512)[:, None, None]
+    stack = (
+        randn(512, 3 * rank, rank)
+        * torch.arange(1, rank + 1) ** -slopes
+        @ torch.linalg.qr(randn(rank, rank)).Q
+    )
+    unit = stack / torch.linalg.matrix_norm(stack, keepdim=True)
+    result = orthogonalize(unit.to(real_device, torch.float16), RULES["muon"].runs)
+    largest = torch.linalg.matrix_norm(result.cpu().double(), 2)
+    assert largest.min() > 0.65 and largest.max() < 1.25
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -182,4 +219,9 @@ def test_each_variant_learns_in_bf16(real_device, options):
 def test_the_symmetric_kernels_orthogonalize_as_fp64_does(shape):
     exact = randn(*shape).double() / torch.arange(1, shape[1] + 1) ** 0.7
     exact = (exact / exact.norm()).cuda()
-    assert relative_error(orthogonalize(exact[None].half())[0], orthogonalized(exact)) < 2e-2
+    assert (
+        relative_error(
+            orthogonalize(exact[None].half(), RULES["muon"].runs)[0], orthogonalized(exact, NONICS)
+        )
+        < 2e-2
+    )

@@ -4,6 +4,8 @@ Only the tiles on and below the diagonal are computed, which is little more than
 stored twice.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -59,11 +61,27 @@ def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
     return _launch(a, b, None) if _has_kernel(a, b) else a @ b
 
 
-def quadratic(x: Tensor, constant: float, linear: float, square: float) -> Tensor:
-    """constant · I + linear · x + square · x² for a stack of symmetric matrices."""
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Σ coefficients[i] · xⁱ for a stack of symmetric matrices, of degree 2 or 4.
+
+    The latter takes two products: the square of a quadratic gives its three highest terms. So its last
+    coefficient must be positive.
+    """
+    if len(coefficients) == 3:
+        return _square_plus(x, coefficients[2], x, coefficients[1], coefficients[0])
+    c0, c1, c2, c3, c4 = coefficients
+    square = c4**0.5
+    linear = c3 / (2 * square)
+    constant = (c2 - linear**2) / (2 * square)
+    root = _square_plus(x, square, x, linear, constant)
+    return _square_plus(root, 1.0, x, c1 - 2 * linear * constant, c0 - constant**2)
+
+
+def _square_plus(x: Tensor, square: float, addend: Tensor, linear: float, constant: float) -> Tensor:
+    """square · x² + linear · addend + constant · I."""
     if _has_kernel(x, x):
-        return _launch(x, x, x, square, linear, constant)
-    result = torch.baddbmm(x, x, x, beta=linear, alpha=square)
+        return _launch(x, x, addend, square, linear, constant)
+    result = torch.baddbmm(addend, x, x, beta=linear, alpha=square)
     result.diagonal(dim1=1, dim2=2).add_(constant)
     return result
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from galore_fp8.kernels.stacks import assign_unless_skipped
 from galore_fp8.kernels.update.normalize import line_norms, rescale
-from galore_fp8.optim.rules.orthogonal import OrthogonalMomentum
+from galore_fp8.optim.rules.orthogonal import NONICS, OrthogonalMomentum
 from galore_fp8.optim.rules.rule import StackShape, Step, Storage
 
 # A line of an orthogonalised matrix has a squared norm near 1. One that is far below this has no signal.
@@ -14,6 +14,8 @@ _SMALLEST_SQUARE = 1e-10
 
 class Muon(OrthogonalMomentum):
     """Each line has one second moment."""
+
+    runs = NONICS
 
     def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
         super().__init__(shape, storage, device)

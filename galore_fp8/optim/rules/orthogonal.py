@@ -9,15 +9,20 @@ from torch import Tensor
 from galore_fp8.kernels.rounding import Seeds
 from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, unit_nesterov
 from galore_fp8.kernels.update.normalize import rescale
-from galore_fp8.kernels.update.symmetric import quadratic, symmetric_product
+from galore_fp8.kernels.update.symmetric import polynomial, symmetric_product
 from galore_fp8.ops.weight import Shard
-from galore_fp8.optim.rules.rule import Rotation, Rule, StackShape, Step, Storage, Team
+from galore_fp8.optim.rules.rule import Rotation, Rule, Runs, StackShape, Step, Storage, Team
 
-# Muon's quintic: five rounds take singular values from about 0.002 and up to between 0.7 and 1.2.
-_COEFFICIENTS = (3.4445, -4.775, 2.0315)
-# Each round on the Gram matrix alone multiplies its rounding errors by up to 12, so it is formed afresh
-# between runs of rounds. In a small one the errors do not average out, and the runs are shorter.
-_ROUNDS, _SMALL_ROUNDS, _SMALL_RANK = (3, 2), (2, 2, 1), 64
+# A round on the Gram matrix alone multiplies its rounding errors by p(0)², so runs are short.
+# Muon's five quintics take singular values from about 0.002 and up to between 0.7 and 1.2.
+_QUINTIC = (3.4445, -4.775, 2.0315)
+QUINTICS: Runs = ((_QUINTIC, _QUINTIC), (_QUINTIC, _QUINTIC), (_QUINTIC,))
+# So do three rounds of degree nine, for three quarters of the arithmetic. Each lifts the least value as far
+# as it can, keeps those above 0.1 above 0.2, and allows for 1 to 2% of rounding beyond its range.
+NONICS: Runs = (
+    ((7.161, -63.227, 201.066, -250.234, 105.947),),
+    ((7.091, -61.385, 191.401, -233.558, 96.957), (7.097, -46.664, 131.812, -152.928, 61.574)),
+)
 
 
 class OrthogonalMomentum(Rule):
@@ -25,7 +30,7 @@ class OrthogonalMomentum(Rule):
 
     # Products with an r × r result fill a GPU only several at a time.
     chunk_elements = 3 * 2**25
-    orthogonalises = True
+    runs = QUINTICS
     coded: CodedMomentum | None = None
 
     def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
@@ -74,7 +79,7 @@ class OrthogonalMomentum(Rule):
             seeds=step.seeds,
             join_norms=step.join_norms,
         )
-        return orthogonalize(unit, step.shard, step.team)
+        return orthogonalize(unit, self.runs, step.shard, step.team)
 
 
 def orthogonal_rate(shape: Sequence[int], step: Step) -> float:
@@ -88,18 +93,18 @@ def working_dtype(grad: Tensor) -> torch.dtype:
     return torch.float16 if grad.is_cuda else torch.float32
 
 
-def orthogonalize(stack: Tensor, shard: Shard | None = None, team: Team | None = None) -> Tensor:
+def orthogonalize(stack: Tensor, runs: Runs, shard: Shard | None = None, team: Team | None = None) -> Tensor:
     """Bring the singular values of matrices [n, a, b] of unit norm near 1. This overwrites `stack`.
 
     With a `shard`, they are slices along their longer side, and only matrices of the shorter side's square
     are exchanged.
     """
     if shard is None and team is not None:
-        return team.divide(orthogonalize, stack)
+        return team.divide(functools.partial(orthogonalize, runs=runs), stack)
     wide = stack.shape[1] < stack.shape[2] if shard is None else shard.dim == 1
     spare = torch.empty_like(stack)
     with torch.autocast(stack.device.type, enabled=False):
-        for rounds in runs_of_rounds(stack.shape[1 if wide else 2]):
+        for rounds in runs:
             gram = symmetric_product(*((stack, stack.mT) if wide else (stack.mT, stack)))
             find_factor = functools.partial(_newton_schulz_factor, rounds=rounds)
             factor = find_factor(gram) if team is None else team.divide(find_factor, gram, summed=True)
@@ -108,27 +113,23 @@ def orthogonalize(stack: Tensor, shard: Shard | None = None, team: Team | None =
     return stack
 
 
-def runs_of_rounds(rank: int) -> tuple[int, ...]:
-    """The rounds that `orthogonalize` takes on each of its Gram matrices."""
-    return _SMALL_ROUNDS if rank < _SMALL_RANK else _ROUNDS
-
-
-def newton_schulz_flops(rows: int, columns: int) -> int:
+def newton_schulz_flops(rows: int, columns: int, runs: Runs) -> int:
     """Of `orthogonalize`, where a symmetric product costs half."""
     rank, length = sorted((rows, columns))
-    return sum(rank**2 * (3 * length + (4 * rounds - 3) * rank) for rounds in runs_of_rounds(rank))
+    squares = sum(3 * (len(rounds) - 1) + sum(len(each) // 2 for each in rounds) for rounds in runs)
+    return rank**2 * (3 * len(runs) * length + squares * rank)
 
 
-def _newton_schulz_factor(gram: Tensor, rounds: int) -> Tensor:
+def _newton_schulz_factor(gram: Tensor, rounds: Sequence[Sequence[float]]) -> Tensor:
     """F such that X F is a tall X after `rounds` of X ← X p(XᵀX), from its Gram matrix XᵀX alone.
 
     All of these are polynomials of one symmetric matrix, so their products are symmetric too.
     """
-    factor = polynomial = quadratic(gram, *_COEFFICIENTS)
-    for _ in range(rounds - 1):
-        gram = symmetric_product(polynomial.mT, symmetric_product(gram, polynomial))
-        polynomial = quadratic(gram, *_COEFFICIENTS)
-        factor = symmetric_product(factor, polynomial)
+    factor = latest = polynomial(gram, rounds[0])
+    for coefficients in rounds[1:]:
+        gram = symmetric_product(latest.mT, symmetric_product(gram, latest))
+        latest = polynomial(gram, coefficients)
+        factor = symmetric_product(factor, latest)
     return factor
 
 

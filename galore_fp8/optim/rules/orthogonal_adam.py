@@ -6,6 +6,7 @@ from torch import Tensor
 from galore_fp8.kernels.update.normalize import line_norms, rescale
 from galore_fp8.optim.rules.adam import Adam
 from galore_fp8.optim.rules.orthogonal import (
+    NONICS,
     OrthogonalMomentum,
     orthogonal_rate,
     orthogonalize,
@@ -16,7 +17,7 @@ from galore_fp8.optim.rules.rule import Step
 
 class OrthogonalAdam(Adam):
     chunk_elements = OrthogonalMomentum.chunk_elements
-    orthogonalises = True
+    runs = NONICS
     workspace = staticmethod(OrthogonalMomentum.workspace)
 
     def rate_factor(self, step: Step) -> float:
@@ -28,7 +29,7 @@ class OrthogonalAdam(Adam):
         inverse = (norms if step.shard is None else step.shard.norm(norms)).clamp_(min=1e-15).reciprocal_()
         unit = torch.empty(grad.shape, dtype=working_dtype(grad), device=grad.device)
         rescale(grad, unit, inverse.expand(grad.shape[:2]).contiguous())
-        rescale(orthogonalize(unit, step.shard, step.team), out=grad)
+        rescale(orthogonalize(unit, self.runs, step.shard, step.team), out=grad)
 
 
 RULE = OrthogonalAdam

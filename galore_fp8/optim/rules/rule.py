@@ -15,6 +15,9 @@ from galore_fp8.kernels.stacks import assign_unless_skipped
 from galore_fp8.ops.weight import Shard
 from galore_fp8.optim.options import Group
 
+# Newton-Schulz's rounds, in runs that each start from a fresh Gram matrix. A round maps a singular value s
+# to s · p(s²), and is given as p's coefficients.
+Runs = tuple[tuple[tuple[float, ...], ...], ...]
 Storage = torch.dtype | Literal["8bit"]
 Rotation = Callable[[Tensor, int], Tensor]
 
@@ -102,7 +105,7 @@ class Rule(abc.ABC):
 
     # How many elements `direction` may be given at once: fewer, the more temporaries it makes.
     chunk_elements = 2**25
-    orthogonalises = False
+    runs: Runs = ()  # if it orthogonalises
 
     def __init__(self, shape: StackShape, storage: Storage, device: torch.device) -> None:
         """Allocate the state, as zeros. One BF16 moment is as small as Adam's two in 8 bits."""
