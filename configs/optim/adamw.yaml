@@ -1,6 +1,12 @@
-# The baseline. The matrices learn at lr × scale, and the embedding, head and norms at lr.
+# The baseline. The matrices learn at lr × scale, the head at lr × head_scale, and the rest at lr.
 method: adamw
 gradient: full
 lr: 0.04
 scale: 0.02
+head_scale: 0.25
 width_exponent: 1.0
+betas: [0.9, 0.95]
+weight_decay: 0.01
+schedule: wsd
+decay: 1.0
+final_lr_ratio: 0.01

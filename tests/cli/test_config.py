@@ -178,10 +178,13 @@ def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, facto
 @pytest.mark.parametrize(
     ("overrides", "share"),
     [
-        ("", 1 / 4),
-        ("optim=adamw", 1 / 4),
+        ("", 1 / 16),
+        ("optim=adamw", 1 / 16),
         ("optim=galore_paper", 1),
-        ("optim.lr=0.01", 1),
+        ("optim.lr=0.01", 1 / 16),
+        ("optim.scale=1", 1 / 16),
+        ("optim.lr=0.01 optim.scale=1", 1),
+        ("model.pretrained=folder", 1),
         ("optim.head_scale=2", 2),
     ],
 )
@@ -193,5 +196,5 @@ def test_the_printed_config_has_the_rates_and_the_rank_in_use(capsys):
     overrides = ["experiment=c4_1b", "optim=muon", "optim.gradient=momentum"]
     assert main(["train", *overrides, "--cfg", "job"]) == 0
     printed = yaml.safe_load(capsys.readouterr().out)["optim"]
-    assert (printed["rank"], printed["head_scale"]) == ("full", 1 / 4)
+    assert (printed["rank"], printed["head_scale"]) == ("full", 1 / 16)
     assert printed["scale"] == load_config(overrides).optim.scale

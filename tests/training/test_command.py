@@ -190,4 +190,4 @@ def test_a_preset_that_is_chosen_anew_is_not_scaled_for_another_width():
     assert main(["train", *SMALL, *sizes, *rest]) == 0
     with pytest.raises(ValueError, match="name wide's model too, of width 1024"):
         find_run(load_config(["run_dir=wide", "optim=galore"]), 1)
-    assert find_run(load_config(["run_dir=wide", "optim=galore", *sizes]), 1)[1].optim.head_scale == 0.5
+    assert find_run(load_config(["run_dir=wide", "optim=galore", *sizes]), 1)[1].optim.head_scale == 0.125
