@@ -40,11 +40,14 @@ class FusedPart(Protocol):
     def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
         """Its outputs, and the operands to save."""
 
+    def finish(self) -> None:
+        """Fill any output that `forward` left empty. A recomputation ends before this, with the saving."""
+
     def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
         """The gradient of x. It adds its parameters' to `gradients`, and may empty `saved` as it goes."""
 
 
-class RotatedHeads:
+class RotatedHeads(FusedPart):
     """q, k and v from one GEMM, the first two with RoPE."""
 
     def __init__(self, layers: Sequence[Affine], rotary: Rotary, fp8: bool, dtype: torch.dtype) -> None:
@@ -98,7 +101,7 @@ class NormedHeads(RotatedHeads):
         return self.first.input_gradient(grad_joined)
 
 
-class GatedMLP:
+class GatedMLP(FusedPart):
     """down(silu(gate(x)) · up(x)). Its widest tensor is not saved: backward gets it from gate and up."""
 
     def __init__(self, gate: Affine, up: Affine, down: Affine, fp8: bool, dtype: torch.dtype) -> None:
@@ -111,7 +114,12 @@ class GatedMLP:
         gate_up, down = self.first, self.down
         inner, gates = swiglu(gate_up.output(x), down.input_forms(columns=False), down.fp8 and down.trains)
         saved = [*gate_up.keep(x), down.keep(inner, inputs=False).projected, gates]
-        return [down.output(inner)], saved
+        result = gates.data.new_empty(gates.shape[0], down.starts[-1], dtype=self.dtype)
+        self._unfinished = [(inner, result.detach())]
+        return [result], saved
+
+    def finish(self) -> None:
+        self.down.output(*self._unfinished.pop())
 
     def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
         gate_up, down = self.first, self.down
@@ -130,7 +138,7 @@ class GatedMLP:
         return gate_up.input_gradient(grad_gates)
 
 
-class NormAlone:
+class NormAlone(FusedPart):
     """Hands on the norm's result, to a module that has autograd nodes of its own."""
 
     def __init__(self, fp8: bool, dtype: torch.dtype) -> None:
@@ -166,7 +174,10 @@ def add_norm_and(
     before = None if projection is None else LinearGroup([projection], part.fp8, part.dtype)
     params = [norm_weight, *part.params, *(before.params if before else [])]
     with on_device(hidden.device):
-        return _Node.apply(before, part, eps, hidden, pending, *params)
+        outputs = _Node.apply(before, part, eps, hidden, pending, *params)
+        with torch.no_grad():
+            part.finish()
+    return outputs
 
 
 class _Node(torch.autograd.Function):

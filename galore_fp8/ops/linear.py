@@ -94,8 +94,8 @@ class LinearGroup:
         """Bring a tensor that no fused kernel wrote into the wanted forms."""
         return forms_of(x, wanted) if self.fp8 else Forms(x.to(self.dtype))
 
-    def output(self, x: Forms) -> Tensor:
-        joined = product(self._rows(x), self._stacked(Form.ROWS), self.dtype, groups=self.groups)
+    def output(self, x: Forms, out: Tensor | None = None) -> Tensor:
+        joined = product(self._rows(x), self._stacked(Form.ROWS), self.dtype, out, self.groups)
         for index, bias in self._biases.items():
             self.columns_of(joined, index).add_(bias)
         return joined

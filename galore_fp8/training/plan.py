@@ -34,6 +34,7 @@ _LEAST_RANK_SHARE = 32  # of the width
 
 # These only rank the choices. They are of the 7B on Hopper, and give its step under 23 GiB to within 3%.
 _FORWARD_SHARE = 0.36  # of a step
+_SPARED_SHARE = 0.19  # of a layer's forward: the last GEMM, which its own recomputation leaves out
 _MICRO_BATCH_TOKENS = 150  # What a micro-batch costs whatever its size, as the time of so many tokens.
 _QUANTIZING_TOKENS = 175  # Likewise, one pass over the weights.
 _WITHOUT_GRAPHS = 1.1
@@ -186,7 +187,7 @@ def _choices(config: Config, model: Architecture, ranks: int, fixed: Collection[
 def _time(choice: Config, asked: Config, model: Architecture, ranks: int) -> float:
     """Of a token, where 1 is that of its arithmetic alone."""
     train, span = choice.train, choice.model.checkpoint_span
-    recomputed = 2 - 1 / span if choice.model.activation_checkpointing else 0
+    recomputed = 2 - 1 / span - _SPARED_SHARE if choice.model.activation_checkpointing else 0
     passes = 2 / train.micro_batches(ranks) if choice.reuses_weights(choice.precision) else 2 + recomputed
     overhead = (_MICRO_BATCH_TOKENS + passes * _QUANTIZING_TOKENS) / (train.micro_batch_size * train.seq_len)
     overhead *= (model.num_experts or 1) / (model.num_experts_per_tok or 1)  # Each expert sees so few tokens.

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from galore_fp8 import convert_to_fp8, fp8_mode
 from galore_fp8.models import Architecture, Decoder
+from galore_fp8.ops.linear import LinearGroup
 from galore_fp8.ops.weight import Role, Subspace, Weight, keeping_operands, watching_underflow
 from tests.support.accuracy import randn, relative_error
 
@@ -148,6 +150,15 @@ def test_checkpointing_and_reuse_change_nothing(real_device, fused, span):
         expected = gradients(plain, real_device)
         with keeping_operands(lean.weights()):
             torch.testing.assert_close(gradients(lean, real_device), expected, rtol=0, atol=0)
+
+
+def test_a_recomputation_leaves_out_the_layers_last_product():
+    model = build(activation_checkpointing=True)
+    weights, loss = {weight: weight.name for weight in model.weights()}, model(*batch("cpu"))
+    with mock.patch.object(LinearGroup, "output", autospec=True, side_effect=LinearGroup.output) as output:
+        loss.backward()
+    layer = ["q_proj", "o_proj", "gate_proj"]
+    assert [weights[call.args[0].weights[0]].split(".")[-2] for call in output.call_args_list] == layer * 2
 
 
 def test_gradients_accumulate(real_device, exact):
