@@ -75,9 +75,12 @@ class Matrix(Slot):
 
     def plan(self, gap: int) -> None:
         """Start a step: settle whether it refreshes this matrix."""
-        is_turn = not self.has_bases or (self.steps > 0 and (self.steps - self.offset) % gap == 0)
-        self.subspace.refresh_due = is_turn and any(basis is not None for basis in self.bases)
+        self.subspace.refresh_due = self.is_due(self.steps, gap)
         self.refreshed, self.replaced = False, None
+
+    def is_due(self, steps_done: int, gap: int) -> bool:
+        is_turn = not self.has_bases or (steps_done > 0 and (steps_done - self.offset) % gap == 0)
+        return is_turn and any(basis is not None for basis in self.bases)
 
     def install(self, bases: Bases) -> None:
         if self.has_bases:

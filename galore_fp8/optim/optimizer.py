@@ -1,5 +1,6 @@
 """GaLoreAdamW: torch's optimizer protocol over buckets of weights."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -135,6 +136,19 @@ class GaLoreAdamW(Optimizer):
     def refresh_due(self) -> bool:
         """Whether the coming step refreshes any bases. With projected gradients its backward then differs."""
         return any(matrix.subspace.refresh_due and matrix.param.requires_grad for matrix in self.matrices())
+
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Inside, backward takes the form that it will have in the step after the coming one."""
+        now = {matrix: matrix.subspace.refresh_due for matrix in self.matrices()}
+        for bucket in self.matrix_buckets:
+            for matrix in bucket.slots:
+                matrix.subspace.refresh_due = matrix.is_due(matrix.steps + 1, bucket.group["update_proj_gap"])
+        try:
+            yield
+        finally:
+            for matrix, is_due in now.items():
+                matrix.subspace.refresh_due = is_due
 
     def cohorts(self) -> list[list[Tensor]]:
         """The low-rank weights, in the sets whose refreshes fall on the same step of the gap."""

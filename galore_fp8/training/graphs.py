@@ -21,8 +21,7 @@ class Graphs:
     """Replays the graphs of each kind of step, and captures them when they are missing.
 
     Nothing that a graph allocates is read after its step, so all share one pool. The first `KEPT` kinds are
-    kept, and others are captured for one use. A capture does not wait for the GPU, which is meanwhile busy
-    with the step before.
+    kept, and others are captured for one use. A capture does not wait for the GPU.
 
     Args:
         micro_batch: Forward and backward.
@@ -43,6 +42,7 @@ class Graphs:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         # These also hold the pool open: torch refuses to capture into one whose graphs have all gone.
         self._kept: dict[Hashable, list[torch.cuda.CUDAGraph]] = {}
+        self._ready: dict[Hashable, list[torch.cuda.CUDAGraph]] = {}
         self._running: deque[tuple[torch.cuda.Event, list[torch.cuda.CUDAGraph]]] = deque()
 
     def rehearse(self) -> None:
@@ -58,7 +58,7 @@ class Graphs:
     def run(self, kind: Hashable, batches: Sequence[Batch]) -> None:
         """Replay the micro-batch on each of `batches`. Its work must be the same for one `kind`."""
         with self._on_stream():
-            graphs = self._kept.get(kind) or self._capture_with_room()
+            graphs = self._kept.get(kind) or self._ready.pop(kind, None) or self._capture_with_room()
             for index, batch in enumerate(batches):
                 for slot, tensor in zip(self._slot.tensors(), batch.tensors(), strict=True):
                     slot.copy_(tensor)
@@ -69,6 +69,17 @@ class Graphs:
                 self._running.append((self._stream.record_event(), graphs))
         while self._running and self._running[0][0].query():
             self._running.popleft()
+
+    def lacks(self, kind: Hashable) -> bool:
+        return kind not in self._kept
+
+    def prepare(self, kind: Hashable) -> None:
+        """Capture for the next `run`, while the GPU is busy with the replays of the last.
+
+        Later it would be idle: the optimizer's many launches fill its queue, which holds the host back.
+        """
+        with self._on_stream():
+            self._ready = {kind: self._capture_with_room()}
 
     def _capture_with_room(self) -> list[torch.cuda.CUDAGraph]:
         if self._kept:
@@ -111,8 +122,23 @@ class FullGradients:
 
     def lend(self, weights: Sequence[Tensor]) -> None:
         """Give each a `.grad` of zeros, to which backward adds in place. The optimizer takes it away."""
+        self._buffer[: sum(map(_room, weights))].zero_()
+        self._point(weights)
+
+    @contextlib.contextmanager
+    def promised(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """For a capture: inside, each `.grad` is where `lend` will put it. No value changes."""
+        before = [weight.grad for weight in weights]
+        self._point(weights)
+        try:
+            yield
+        finally:
+            for weight, grad in zip(weights, before, strict=True):
+                weight.grad = grad
+
+    def _point(self, weights: Sequence[Tensor]) -> None:
         sizes = [_room(weight) for weight in weights]
-        for weight, part in zip(weights, self._buffer[: sum(sizes)].zero_().split(sizes), strict=True):
+        for weight, part in zip(weights, self._buffer[: sum(sizes)].split(sizes), strict=True):
             weight.grad = part[: weight.numel()].view_as(weight)
 
 

@@ -204,6 +204,11 @@ class Stepper:
         due = self._lend_gradients()
         self._clear_sums()
         self._graphs.run(tuple(map(id, due)), batches)
+        with run.optimizer.looking_ahead():
+            due = self._due()
+            if due and self._graphs.lacks(kind := tuple(map(id, due))):
+                with self._gradient_buffer().promised(due):
+                    self._graphs.prepare(kind)
 
     def _clear_sums(self) -> None:
         self._loss.zero_()
@@ -219,11 +224,16 @@ class Stepper:
 
     def _lend_gradients(self) -> Sequence[Tensor]:
         """With graphs, give the weights that are due a place for their gradients, and return them."""
-        due = [w.param for w in self._weights if self.uses_graph and w.subspace and w.subspace.refresh_due]
-        if due:
-            self._full_gradients = self._full_gradients or FullGradients(self.run.optimizer.cohorts())
-            self._full_gradients.lend(due)
+        if due := self._due():
+            self._gradient_buffer().lend(due)
         return due
+
+    def _due(self) -> list[Tensor]:
+        return [w.param for w in self._weights if self.uses_graph and w.subspace and w.subspace.refresh_due]
+
+    def _gradient_buffer(self) -> FullGradients:
+        self._full_gradients = self._full_gradients or FullGradients(self.run.optimizer.cohorts())
+        return self._full_gradients
 
 
 def first_bases_passes(config: Config, model: Architecture) -> int:

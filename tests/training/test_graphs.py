@@ -1,6 +1,7 @@
 """The graphs' bookkeeping on a CPU, with a stand-in for a graph that replays torch ops on fixed tensors."""
 
 import contextlib
+import itertools
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -100,6 +101,20 @@ def test_replays_train_as_eager_steps_do(case, kept, captures, gpu, tmp_path, mo
     assert losses(graphed, diagnosed=[7]) == losses(eager, diagnosed=[7])
     torch.testing.assert_close(graphed.run.model.state_dict(), eager.run.model.state_dict(), rtol=0, atol=0)
     assert len(gpu.tapes) == captures
+
+
+@needs_cpu
+def test_a_refreshs_graph_is_captured_before_the_update_of_the_step_before(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "KEPT", 1)
+    stepper, before_update = stepper_for(tmp_path, "train.grad_accum=1"), []
+    optimizer = stepper.run.optimizer
+    optimizer.register_step_pre_hook(lambda *_: before_update.append(len(gpu.tapes)))
+    due = []
+    for step in range(1, 10):
+        stepper(step)
+        due.append(optimizer.refresh_due)
+    assert 0 < sum(due) < len(due)
+    assert before_update == [1 + count for count in itertools.accumulate(due)]
 
 
 BATCH = Batch.of(torch.zeros(1, 2))
