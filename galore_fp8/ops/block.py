@@ -42,6 +42,7 @@ class FusedPart(Protocol):
 
     def finish(self) -> None:
         """Fill any output that `forward` left empty. A recomputation ends before this, with the saving."""
+        return
 
     def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
         """The gradient of x. It adds its parameters' to `gradients`, and may empty `saved` as it goes."""
