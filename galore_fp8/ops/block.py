@@ -18,7 +18,7 @@ from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
-from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
+from galore_fp8.kernels.layers.swiglu import swiglu_backward
 from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup
 from galore_fp8.ops.operands import restore, save
 
@@ -113,7 +113,7 @@ class GatedMLP(FusedPart):
 
     def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
         gate_up, down = self.first, self.down
-        inner, gates = swiglu(gate_up.output(x), down.input_forms(columns=False), down.fp8 and down.trains)
+        inner, gates = gate_up.gated_output(x, down.input_forms(columns=False), down.fp8 and down.trains)
         saved = [*gate_up.keep(x), down.keep(inner, inputs=False).projected, gates]
         result = gates.data.new_empty(gates.shape[0], down.starts[-1], dtype=self.dtype)
         self._unfinished = [(inner, result.detach())]

@@ -13,7 +13,7 @@ the work. Z = X Qᵀ is formed in the forward pass and saved in place of X.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
 from galore_fp8.kernels.fp8.quantize import forms_of, widen
 from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.layers.swiglu import fuses_with_product, swiglu, swiglu_of_product
 from galore_fp8.ops.operands import check_fp8_dtypes, compute_dtype, fp8_or_warn, product, restore, save
 from galore_fp8.ops.weight import Stripe, Subspace, Weight, stack_starts
 
@@ -99,6 +100,14 @@ class LinearGroup:
         for index, bias in self._biases.items():
             self.columns_of(joined, index).add_(bias)
         return joined
+
+    def gated_output(self, x: Forms, wanted: Form, keep_in_fp8: bool) -> tuple[Forms, Operand]:
+        """`swiglu` of the output."""
+        rows = x.by_rows()
+        is_plain = self.dtype == torch.bfloat16 and not self._biases and self._underflow is None
+        if is_plain and keep_in_fp8 and wanted == Form.ROWS and fuses_with_product(rows, self.starts[-1]):
+            return swiglu_of_product(cast(Quantized, rows), cast(Quantized, self._stacked(Form.ROWS)))
+        return swiglu(self.output(x), wanted, keep_in_fp8)
 
     def columns_of(self, joined: Tensor, index: int) -> Tensor:
         """One layer's part of the output."""

@@ -6,14 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from galore_fp8.kernels.dispatch import Tier, tier
 from galore_fp8.kernels.fp8.forms import Form, Forms
-from galore_fp8.kernels.fp8.quantized import BLOCK, dequantize
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK, dequantize
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place, rotate
-from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward, swiglu_of_product
+from galore_fp8.kernels.product.operands import fp32_product
 from galore_fp8.smoke.probe import BF16_ERROR, Inputs, Probe, each_form
 
 LOSS_ROWS = 32
@@ -57,6 +60,12 @@ def gated_activation(s: Inputs) -> Probe:
     results += each_form(recomputed, exact) + each_form(grad_gate_up, exact_grad)
     if s.fp8:  # On Hopper, one form alone comes from another kernel.
         results += each_form(swiglu_backward(grad, kept, Form.ROWS, Form.NONE)[0], exact_grad)
+    if s.fp8 and tier(s.device) == Tier.HOPPER:
+        rows = quantize(s.normal(s.tokens, s.width))
+        weights = quantize(s.normal(2 * width, s.width) / s.width**0.5, SQUARE_BLOCK)
+        inner, kept = swiglu_of_product(rows, weights)
+        exact = fp32_product(dequantize(rows), dequantize(weights).T)
+        results += each_form(inner, _gated(exact)) + each_form(Forms(rows=kept), exact)
     return Probe(grad.shape, call, results, s.forms_error)
 
 

@@ -6,7 +6,8 @@ scales. While one warpgroup promotes, the other keeps the tensor cores busy. So 
 everything else that a warpgroup does, storing its last panel included, waits until a product is in flight.
 
 Dense, grouped and split-K launches differ only in their spans (see `schedule`). `PLAN` holds the
-fields of a `Tiling`, and those that `hopper_launch` adds.
+fields of a `Tiling`, and those that `hopper_launch` adds. With `PAIRS`, a tile's two panels are the same
+columns of the two halves of N, and that function stores them together.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def _wait(barrier, THREADS: gl.constexpr):
 
 
 @gluon.jit
-def _produce(sources, ring, work, PLAN: gl.constexpr):
+def _produce(sources, ring, work, PLAN: gl.constexpr, PAIRS: gl.constexpr):
     a, b, a_scale, b_scale, a_scale_stride, b_scale_stride = sources
     a_ring, b_ring, a_scale_ring, b_scale_ring, full = ring
     sizes, bounds, owners = work
@@ -74,11 +75,14 @@ def _produce(sources, ring, work, PLAN: gl.constexpr):
         while tile < down * across:
             tile_row, tile_column = tile_at(tile, down, across, PLAN.band)
             row, column = origin + tile_row * 64 * SLABS, tile_column * 128 * PLAN.across
+            apart = 128
+            if PAIRS is not None:
+                column, apart = tile_column * 128, N // 2
             for block in range(k_first, k_last):
                 # One scale a panel is too little for TMA, and this warp has the time to fetch it.
                 scales = ()
                 for i in gl.static_range(0 if PLAN.row_scaled else PLAN.across):
-                    at = b_index * gl.cdiv(N, 128) + gl.minimum(column + 128 * i, N - 1) // 128
+                    at = b_index * gl.cdiv(N, 128) + gl.minimum(column + apart * i, N - 1) // 128
                     scales += (gl.load(b_scale + at * blocks + block + one),)
                 _wait(EMPTY + stage, 128 * PLAN.warpgroups + 32)
                 for i in gl.static_range(len(scales)):
@@ -91,7 +95,7 @@ def _produce(sources, ring, work, PLAN: gl.constexpr):
                     at += (a_index * blocks + block) * a_scale_stride
                     tma_load(a_scale, [at], arrived, a_scale_ring.index(slot))
                 for i in gl.static_range(PLAN.across):
-                    slot, at = stage * PLAN.across + i, column + 128 * i
+                    slot, at = stage * PLAN.across + i, column + apart * i
                     tma_load(b, [b_index * N + at, block * 128], arrived, b_ring.index(slot))
                     if PLAN.row_scaled:
                         at += (b_index * blocks + block) * b_scale_stride
@@ -151,7 +155,7 @@ def _multiply_block(
         product = hopper.warpgroup_mma(left, right, partial, use_acc=never, is_async=True)
         if PLAN.takes_turns:
             _arrive(TURN + 1 - GROUP, 256)
-        if FIRST and i == 0 and held_place[0] >= 0:
+        if FIRST and i == 0 and held_place is not None and held_place[0] >= 0:
             store_panel(totals[LAST], output, held_place, LAST, GROUP, PLAN)
         if (FIRST or i > 0) and i < PLAN.down:
             a_scale = a_scale_ring.index(a_slot).load(BY_ROW)
@@ -174,7 +178,7 @@ def _multiply_block(
 
 
 @gluon.jit
-def _consume(ring, output, work, GROUP: gl.constexpr, PLAN: gl.constexpr):
+def _consume(ring, output, work, GROUP: gl.constexpr, PLAN: gl.constexpr, PAIRS: gl.constexpr):
     LAST: gl.constexpr = PLAN.down * PLAN.across - 1
     MAY_LACK_K: gl.constexpr = PLAN.zero_rest or PLAN.layout == "depth"
     zeros = gl.zeros((64, 128), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -206,18 +210,29 @@ def _consume(ring, output, work, GROUP: gl.constexpr, PLAN: gl.constexpr):
                 warpgroup_barrier()
                 state = (stage, phase, (held,) * (LAST + 1), zeros, 0, 0)
                 state = _multiply_block(
-                    state, ring, output, held_place, k_first + 1 < k_last, GROUP, PLAN, True
+                    state,
+                    ring,
+                    output,
+                    held_place if PAIRS is None else None,
+                    k_first + 1 < k_last,
+                    GROUP,
+                    PLAN,
+                    True,
                 )
                 for block in range(k_first + 1, k_last):
                     state = _multiply_block(
                         state, ring, output, place, block + 1 < k_last, GROUP, PLAN, False
                     )
-                for i in gl.static_range(LAST):
-                    store_panel(state[2][i], output, place, i, GROUP, PLAN)
-                stage, phase, held, held_place = state[0], state[1], state[2][LAST], place
+                stage, phase = state[0], state[1]
+                if PAIRS is None:
+                    for i in gl.static_range(LAST):
+                        store_panel(state[2][i], output, place, i, GROUP, PLAN)
+                    held, held_place = state[2][LAST], place
+                else:
+                    PAIRS(state[2], output, place, GROUP, PLAN)
             tile += gl.num_programs(0)
         tile -= down * across
-    if held_place[0] >= 0:
+    if PAIRS is None and held_place[0] >= 0:
         store_panel(held, output, held_place, LAST, GROUP, PLAN)
     if PLAN.takes_turns and GROUP == 0:
         _wait(TURN, 256)
@@ -231,6 +246,7 @@ SIZES = ["a_scale_stride", "b_scale_stride", "out_stride", "out_rows", "M", "N",
 def fp8_gemm_hopper(
     a, b, a_scale, b_scale, out_map, out, bounds, owners,
     a_scale_stride, b_scale_stride, out_stride, out_rows, M, N, K, spans, groups, PLAN: gl.constexpr,
+    PAIRS: gl.constexpr, second_map, scales,
 ):  # fmt: skip
     BITS: gl.constexpr = out.dtype.element_ty.primitive_bitwidth
     A_SLOTS: gl.constexpr = PLAN.stages * PLAN.warpgroups * PLAN.down
@@ -256,21 +272,26 @@ def fp8_gemm_hopper(
 
     sources = (a, b, a_scale, b_scale, a_scale_stride, b_scale_stride)
     ring = (a_ring, b_ring, a_scale_ring, b_scale_ring, full)
-    output = (staging, out_map, out, out_stride, out_rows, N)
+    output = (staging, out_map, out, out_stride, out_rows, N, second_map, scales)
     work = ((M, N, K, spans, groups), bounds, owners)
     if PLAN.warpgroups == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, output, work, 0, PLAN)),
-                (_consume, (ring, output, work, 1, PLAN)),
-                (_produce, (sources, ring, work, PLAN)),
+                (_consume, (ring, output, work, 0, PLAN, PAIRS)),
+                (_consume, (ring, output, work, 1, PLAN, PAIRS)),
+                (_produce, (sources, ring, work, PLAN, PAIRS)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[240, 24],
         )
     else:
         gl.warp_specialize(
-            [(_consume, (ring, output, work, 0, PLAN)), (_produce, (sources, ring, work, PLAN))], [1], [96]
+            [
+                (_consume, (ring, output, work, 0, PLAN, PAIRS)),
+                (_produce, (sources, ring, work, PLAN, PAIRS)),
+            ],
+            [1],
+            [96],
         )
 
 
@@ -325,7 +346,7 @@ def _pieces(panel, WIDTH: gl.constexpr):
 @gluon.jit
 def _store_masked(staged, output, row, column, first, last, ACCUMULATE: gl.constexpr, VECTOR: gl.constexpr):
     """Copy a staged piece with ordinary stores: for a group's edge, or an output that TMA cannot address."""
-    _, _, out, stride, _, N = output
+    out, stride, N = output[2], output[3], output[5]
     WIDTH: gl.constexpr = staged.shape[1]
     LANES: gl.constexpr = min(WIDTH // VECTOR, 32)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])

@@ -12,6 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from galore_fp8.kernels.dispatch import free_multiprocessors
 from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, Quantized
 from galore_fp8.kernels.gemm.hopper import fp8_gemm_hopper
+from galore_fp8.kernels.gemm.hopper_swiglu import store_gated
 from galore_fp8.kernels.gemm.schedule import Problem, Tiling
 from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.relaunch import Launch, launch
@@ -46,7 +47,15 @@ class Descriptor(TensorDescriptor):
 _plan = functools.cache(GemmPlan)
 
 
-def launch_hopper(problem: Problem, tiling: Tiling) -> Launch | None:
+def launch_gated(a: Quantized, b: Quantized, gate_up: Quantized, inner: Quantized, tiling: Tiling) -> None:
+    """`gate_up` = a bᵀ, and its SwiGLU `inner`. Both are fresh, with a scale for each row's 128 values."""
+    stacks = (Quantized(q.data[None], q.scale[None], q.block) for q in (a, b))
+    inner_map = _matrix_map(inner.data[None], len(inner.data), 64)
+    pairs = (store_gated, inner_map, (gate_up.scale, inner.scale, inner.scale.stride(1)))
+    launch_hopper(Problem("dense", next(stacks), next(stacks), gate_up.data[None]), tiling, pairs)
+
+
+def launch_hopper(problem: Problem, tiling: Tiling, pairs: Sequence[Any] = (None,) * 3) -> Launch | None:
     """Returns the same launch for other operands that are laid out alike, if this one was all it took."""
     a, b, out = problem.a, problem.b, problem.out
     sizes = M, N, _, spans, _ = problem.sizes
@@ -74,7 +83,7 @@ def launch_hopper(problem: Problem, tiling: Tiling) -> Launch | None:
     )  # fmt: skip
     tensors = (_data_map(a, 64), _data_map(b, BLOCK), a_scale, b_scale, out_map, out)
     strides = (a_scale_stride, b_scale_stride, out.stride(1), out_rows)
-    rest = (problem.bounds, problem.owners, *strides, *sizes, plan)
+    rest = (problem.bounds, problem.owners, *strides, *sizes, plan, *pairs)
     again = launch(fp8_gemm_hopper, out.device, programs, *tensors, *rest, num_warps=4, maxnreg=168)
     sources = (a.data, b.data, a.scale, b.scale, out, out)
     as_given = all(x is y or getattr(x, "base", None) is y for x, y in zip(tensors, sources, strict=True))

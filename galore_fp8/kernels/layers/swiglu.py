@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from galore_fp8.kernels.dispatch import Tier, free_multiprocessors, tier
 from galore_fp8.kernels.fp8.forms import (
     SQUARE_TILE,
     THIN_TILE,
@@ -19,8 +20,11 @@ from galore_fp8.kernels.fp8.forms import (
     tile_columns,
     tile_rows,
 )
-from galore_fp8.kernels.fp8.quantized import BLOCK, Quantized, dequantize
+from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, Quantized, dequantize
+from galore_fp8.kernels.gemm.schedule import TILINGS, choose_tiling, first_launch_rows
 from galore_fp8.kernels.language import ceil_div, tl, triton
+
+_PAIRED = TILINGS[False][0]  # Each warpgroup has two panels side by side.
 
 
 def swiglu(gate_up: Tensor, wanted: Form, keep_in_fp8: bool) -> tuple[Forms, Operand]:
@@ -38,6 +42,25 @@ def swiglu(gate_up: Tensor, wanted: Form, keep_in_fp8: bool) -> tuple[Forms, Ope
         inner.fill_reference(F.silu(gate) * up)
         kept.fill_reference(gate_up)
     return inner, kept.rows or gate_up
+
+
+def fuses_with_product(x: Operand, N: int) -> bool:
+    """Whether `swiglu_of_product` takes x and N rows of weights: where the GEMM alone would tile alike."""
+    if not (isinstance(x, Quantized) and tier(x.data.device) == Tier.HOPPER and len(x.data)):
+        return False
+    (M, K), processors = x.shape, free_multiprocessors(x.data.device)
+    is_whole = first_launch_rows(M, N, K, False, processors) == M
+    return is_whole and choose_tiling(M, N, K, 1, False, processors, True) == (_PAIRED, 1)
+
+
+def swiglu_of_product(x: Quantized, weights: Quantized) -> tuple[Forms, Quantized]:
+    """`swiglu` of the BF16 product `x @ weights.T`, with both results as FP8 rows, in one launch."""
+    from galore_fp8.kernels.gemm.hopper_launch import launch_gated  # Gluon has no stand-in to import
+
+    height, width, device = x.shape[0], weights.shape[0], x.data.device
+    gate_up, inner = (Quantized.empty((height, size), ROW_BLOCK, device) for size in (width, width // 2))
+    launch_gated(x, weights, gate_up, inner, _PAIRED)
+    return Forms(rows=inner), gate_up
 
 
 def swiglu_backward(
@@ -106,6 +129,11 @@ def _sigmoid(x):
 
 
 @triton.jit
+def gated(gate, up):
+    return gate * _sigmoid(gate) * up
+
+
+@triton.jit
 def swiglu_kernel(gate_up, plain, rows, columns, kept, height, width, ROWS: tl.constexpr):
     blocks = width // 128
     row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
@@ -114,7 +142,7 @@ def swiglu_kernel(gate_up, plain, rows, columns, kept, height, width, ROWS: tl.c
     up = load_tile(gate_up + width, 2 * width, row, tile_columns(block), height, None)
     emit(gate, row_block, block, None, kept, None)
     emit(up, row_block, blocks + block, None, kept, None)
-    emit(gate * _sigmoid(gate) * up, row_block, block, plain, rows, columns)
+    emit(gated(gate, up), row_block, block, plain, rows, columns)
 
 
 @triton.jit

@@ -2,11 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from galore_fp8.kernels.dispatch import Tier, tier
 from galore_fp8.kernels.fp8.forms import Form, Forms
-from galore_fp8.kernels.fp8.quantized import dequantize
-from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
+from galore_fp8.kernels.fp8.quantize import quantize
+from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK, Quantized, dequantize
+from galore_fp8.kernels.layers.swiglu import fuses_with_product, swiglu, swiglu_backward, swiglu_of_product
+from galore_fp8.ops.operands import product
 from tests.support.accuracy import randn
 from tests.support.forms import EVERY_FORM, assert_forms
+from tests.support.offline import compile_for, shuffles_stack_pointer, spilled_bytes
 
 
 def exact_inner(gate_up):
@@ -39,6 +43,33 @@ def test_both_passes_match_fp64(device, height, dtype, wanted, inner_wanted):
     grad, recomputed = swiglu_backward(grad_inner, kept, wanted, inner_wanted)
     assert_forms(grad, wanted, seen.grad)
     assert_forms(recomputed, inner_wanted, exact_inner(seen))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("height", "depth", "width"), [(1, 128, 128), (333, 200, 384), (4100, 512, 1408)])
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_as_the_end_of_the_gemm_it_gives_the_same_bits(height, depth, width, spoilt):
+    if tier(torch.device("cuda")) < Tier.HOPPER:
+        pytest.skip("needs Hopper")
+    x, weights = randn(height, depth, device="cuda"), randn(2 * width, depth, seed=1, device="cuda") / 5
+    x[-1] *= 1e38 if spoilt else 0
+    x, weights = quantize(x), quantize(weights, SQUARE_BLOCK)
+    inner, kept = swiglu_of_product(x, weights)
+    expected_inner, expected_kept = swiglu(product(x, weights, torch.bfloat16), Form.ROWS, True)
+    for found, expected in [(inner.rows, expected_inner.rows), (kept, expected_kept)]:
+        torch.testing.assert_close(dequantize(found), dequantize(expected), rtol=0, atol=0, equal_nan=True)
+    if not spoilt:
+        exact = dequantize(x).double() @ dequantize(weights).double().T
+        assert (dequantize(inner.rows) - exact_inner(exact)).norm() <= 0.03 * exact_inner(exact).norm()
+
+
+def test_that_gemm_compiles_without_spills():
+    x, weights = (Quantized.empty((8192, 4096), block, "cpu") for block in (ROW_BLOCK, SQUARE_BLOCK))
+    with compile_for(90) as kernels:
+        assert fuses_with_product(x, 22016) and not fuses_with_product(x.narrow(0, 0, 16), 256)
+        swiglu_of_product(x, weights)
+    (kernel,) = kernels
+    assert not spilled_bytes(kernel) and not shuffles_stack_pointer(kernel)
 
 
 def test_saturated_gates_stay_finite_and_a_non_finite_one_shows(device):
