@@ -3,7 +3,6 @@ method: adamw
 gradient: full
 lr: 0.04
 scale: 0.02
-head_scale: 0.25
 width_exponent: 1.0
 betas: [0.9, 0.95]
 weight_decay: 0.01

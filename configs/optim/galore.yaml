@@ -3,7 +3,6 @@ rule: orthogonal_adam
 rank_floor: 1024
 lr: 0.04
 scale: 0.125
-head_scale: 0.25
 width_exponent: 0.5
 # Short memories: the second moment then forgets an old basis well within a gap.
 betas: [0.8, 0.95]

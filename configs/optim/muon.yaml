@@ -3,7 +3,6 @@ rule: muon
 rank: full
 lr: 0.04
 scale: 0.1
-head_scale: 0.25
 width_exponent: 0.5
 betas: [0.9, 0.95]
 weight_decay: 0.01

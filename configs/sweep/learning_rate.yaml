@@ -3,7 +3,7 @@ grid:
   experiment: quality_60m
 variants:
   galore: {optim: galore, optim.scale: [0.0625, 0.125, 0.25]}
-  galore_head: {optim: galore, optim.head_scale: [0.0625, 0.25]}
+  galore_head: {optim: galore, optim.head_scale: [0.0625, 1]}
   muon: {optim: muon, optim.scale: [0.05, 0.1, 0.2]}
   paper: {optim: galore_paper, precision: bf16, optim.scale: [0.125, 0.25, 0.5]}
   # The published method gets the other presets' rates for embedding, head and norms too.

@@ -29,8 +29,9 @@ Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
 _TUNED_WIDTH = 512  # at which the presets give their rates
+_HEAD_WIDTH = 128  # up to which the head learns at the embedding's rate
 # The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
-_FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0, "head_scale": 1.0}
+_FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 
 
 @dataclass(frozen=True)
@@ -362,11 +363,9 @@ def choose_defaults(config: Config) -> Config:
     if exponent and is_adam and "optim.width_exponent" not in command.keys:
         exponent = 1.0  # Adam's law, though the preset is another rule's.
     from_scratch = {"scale": config.optim.scale / wider**exponent}
-    if {"optim.lr", "optim.scale"} <= command.keys.keys():
-        from_scratch["head_scale"] = 1.0  # Whoever gives both rates gets no third.
-    elif exponent:
+    if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
-        from_scratch["head_scale"] = config.optim.head_scale / wider
+        from_scratch["head_scale"] = config.optim.head_scale / max(1, config.model.hidden_size / _HEAD_WIDTH)
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
     if config.model.dtype == "8bit" and config.model.pretrained is not None:
         rates = rates | {"track_drift": True}  # Steps at those rates are far finer than the codes.

@@ -51,6 +51,7 @@ def test_adamw_steps_follow_torchs_in_fp64(tmp_path, head):
     settings = [
         "optim=adamw",
         "optim.eps=0",
+        "optim.weight_decay=0",
         f"optim.head_scale={head}",
         "train.grad_accum=2",
         "train.clip=0.5",
@@ -62,7 +63,9 @@ def test_adamw_steps_follow_torchs_in_fp64(tmp_path, head):
     others = [p for name, p in model.named_parameters() if "_proj" not in name and "lm_head" not in name]
     # The two place eps differently, so both get one that matters only where the gradient is zero.
     reference = torch.optim.Adam(
-        [{"params": each} for each in (matrices, others, [model.lm_head.weight])], eps=1e-30
+        [{"params": each} for each in (matrices, others, [model.lm_head.weight])],
+        betas=config.optim.betas,
+        eps=1e-30,
     )
     for group in run.optimizer.param_groups:
         group["eps"] = 1e-30
