@@ -14,7 +14,8 @@ from galore_fp8.kernels.language import ceil_div, tl, triton
 
 # Below this side the triangle saves few tiles, and cuBLAS takes the host less time to launch.
 SMALLEST_SIDE = 1024
-TILE = {"ROWS": 256, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 4}
+# Two programs fit on an SM, so one multiplies while the other stores.
+TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
