@@ -3,7 +3,7 @@ method: adamw
 gradient: full
 lr: 0.04
 scale: 0.02
-width_exponent: 1.0
+width_exponent: 0.125
 betas: [0.9, 0.95]
 weight_decay: 0.01
 schedule: wsd

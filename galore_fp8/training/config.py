@@ -360,8 +360,9 @@ def choose_defaults(config: Config) -> Config:
     wider = widening(config.model.hidden_size)
     exponent = config.optim.width_exponent
     is_adam = config.optim.method == "adamw" or config.optim.rule == "adam"
-    if exponent and is_adam and "optim.width_exponent" not in command.keys:
-        exponent = 1.0  # Adam's law, though the preset is another rule's.
+    is_swapped_in = command.keys.keys() & {"optim.method", "optim.rule"}
+    if exponent and is_adam and is_swapped_in and "optim.width_exponent" not in command.keys:
+        exponent = 1.0  # The preset's rate is an orthogonalising rule's, and high for Adam.
     from_scratch = {"scale": config.optim.scale / wider**exponent}
     if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.

@@ -161,7 +161,7 @@ def test_the_docs_list_every_key():
 @pytest.mark.parametrize(
     ("overrides", "factor"),
     [
-        ("optim=adamw", 1 / 4),
+        ("optim=adamw", 4**-0.125),
         ("optim=galore", 1 / 2),
         ("optim=muon", 1 / 2),
         ("optim=galore_paper", 1),
@@ -170,7 +170,9 @@ def test_the_docs_list_every_key():
 )
 def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, factor):
     tiny, narrow, wide = (load_config([overrides, f"model={m}"]) for m in ("tiny", "llama_60m", "llama_1b"))
-    assert tiny.optim.scale == narrow.optim.scale and wide.optim.scale == narrow.optim.scale * factor
+    assert tiny.optim.scale == narrow.optim.scale and wide.optim.scale == pytest.approx(
+        narrow.optim.scale * factor
+    )
     assert load_config([overrides, "model=llama_1b", "optim.scale=0.3"]).optim.scale == 0.3
     assert Config.from_dict(wide.to_dict()) == wide == choose_defaults(wide)
 

@@ -89,7 +89,7 @@ def test_no_checkpoint_is_pushed_out_while_steps_are_not_finite(bad_steps, kept,
         "optim.lr=1e30 train.steps=1",
         "optim.lr=1e30 train.steps=1 train.eval_sequences=0 precision=bf16",
         "optim=adamw optim.lr=20",
-        "optim=adamw optim.lr=20 optim.schedule=cosine train.steps=1 train.eval_sequences=0",
+        "optim=adamw optim.lr=20 optim.final_lr_ratio=0.1 train.steps=1 train.eval_sequences=0",
         "optim=adamw optim.lr=20 checkpoint.enabled=false",
     ],
 )
