@@ -57,7 +57,7 @@ class Job(NamedTuple):
 
 # Beside Qwen3 8B's weights, gradients and 8-bit state, 80 GB hold the activations of one sequence.
 _SFT = "optim=adamw optim.lr=2e-5 train.micro_batch_size=1"
-# With 16-bit state they hold two thirds of those.
+# With Adafactor's they hold two, and with 16-bit state two thirds of one.
 _EVERY_THIRD = "model.activation_checkpointing=true model.checkpoint_span=3"
 _QLORA = "optim=adamw model.dtype=bf16 model.activation_checkpointing=true"
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
@@ -77,12 +77,13 @@ CONTENDERS = {
     ),
     "qlora": Contender("Liger, QLoRA", _QLORA, "peers", trains_all_weights=False),
     "trl_lora": Contender("TRL, Liger, LoRA", _SFT, "sft_peers", trains_all_weights=False),
-    "trl_adafactor": Contender("TRL, Liger, Adafactor", _SFT, "sft_peers"),
+    "trl_adafactor": Contender("TRL, Liger, Adafactor", f"{_SFT} train.micro_batch_size=2", "sft_peers"),
     "trl_adamw_8bit": Contender("TRL, Liger, 8-bit AdamW", _SFT, "sft_peers"),
     "trl_adamw_fp8": Contender("TRL, Liger, AdamW with FP8 state", _SFT, "sft_peers"),
     "trl_adamw": Contender("TRL, Liger, AdamW", f"{_SFT} {_EVERY_THIRD}", "sft_peers"),
 }
 _PRETRAINING = tuple(name for name in CONTENDERS if not name.startswith(("grouped", "qlora", "trl_")))
+_FINE_TUNING = tuple(name for name in CONTENDERS if name.startswith("trl_"))
 _RACING = ("default", "muon", "compiled", "torchao_muon")
 
 _SHORT = "data=random model.dtype=bf16 train.seq_len=256 train.micro_batch_size=64"
@@ -100,7 +101,7 @@ WORKLOADS = {
     "7b_12gb": Workload("experiment=7b_12gb", ("default",)),
     "32b": Workload("experiment=32b_80gb", ("default", "qlora")),
     "70b": Workload("experiment=70b_h200", ("default", "qlora")),
-    "8b_chats": Workload(f"{_CHATS} {_WHOLE_CARD}", ("default", "trl_lora", "trl_adamw_fp8", "trl_adamw")),
+    "8b_chats": Workload(f"{_CHATS} {_WHOLE_CARD}", ("default", *_FINE_TUNING)),
     "8b_chats_40gb": Workload(f"{_CHATS} train.memory_limit_gib=40", ("default",)),
     "8b_32k": Workload(f"{_LONG} {_WHOLE_CARD}", ("default",)),
     "moe_7b": Workload(f"{_MOE} {_WHOLE_CARD}", ("default", "grouped")),
