@@ -6,6 +6,7 @@ Each bracket is one grouped GEMM. Neither the gathered rows nor the experts' res
 gathers again, and finds the routing weights' gradient on the narrow side of `down`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,7 +55,12 @@ def mix_experts(
     with on_device(x.device):
         route = plan_route(chosen, Weight.of(gate_up).shape[0])
         gemms = [LinearGroup([Affine(w)], fp8, dtype, groups=route.offsets) for w in (gate_up, down)]
-        return _Mixture.apply(x.to(dtype), weights.float(), gate_up, down, gemms, route, in_place)
+        inner: list[Forms] = []
+        weights = weights.float()
+        result = _Mixture.apply(x.to(dtype), weights, gate_up, down, gemms, route, in_place, inner.append)
+        with torch.no_grad():  # A recomputation has ended by now, with the saving.
+            combine_rows(gemms[1].output(inner.pop()), route, weights, result.detach())
+    return result
 
 
 class _RouterLogits(torch.autograd.Function):
@@ -93,7 +99,9 @@ class _Mixture(torch.autograd.Function):
         gemms: list[LinearGroup],
         route: Route,
         in_place: bool,
+        hand_over: Callable[[Forms], None],
     ) -> Tensor:
+        """The result is empty: the caller fills it, from the SwiGLU that is handed over."""
         gate_up, down = gemms
         rows = gather_tokens(x, route, gate_up.input_forms(columns=False))
         projected, gates = gate_up.keep(rows, inputs=False).projected, gate_up.output(rows)
@@ -102,7 +110,8 @@ class _Mixture(torch.autograd.Function):
         del gates
         ctx.gemms, ctx.in_place = gemms, in_place
         save(ctx, x, weights, projected, down.keep(inner, inputs=False).projected, kept, *route)
-        return combine_rows(down.output(inner), route, weights)
+        hand_over(inner)
+        return x.new_empty(x.shape)
 
     @staticmethod
     @once_differentiable
@@ -135,7 +144,7 @@ class _Mixture(torch.autograd.Function):
         # The rows' gradients carry their weights already.
         grad_weights = torch.where(weights == 0, 0, dots[route.places] / weights)
         own = (gradients.get(id(gemm.params[0])) for gemm in ctx.gemms)
-        return grad_x, grad_weights, *own, None, None, None
+        return grad_x, grad_weights, *own, None, None, None, None
 
 
 # The SwiGLU kernels take whole blocks. Experts of another width go through padded, unquantized copies.

@@ -1,5 +1,7 @@
 """Qwen3-MoE beyond what every family is tested for: its precision, its subspaces and its balancing loss."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from galore_fp8 import GaLoreAdamW
 from galore_fp8.models import Architecture, Decoder
 from galore_fp8.models.hf import open_pretrained
 from galore_fp8.models.mixture import balancing_loss
+from galore_fp8.ops import mixture
 from galore_fp8.ops.mixture import mix_experts, router_logits
 from tests.models.test_families import INPUTS, save
 from tests.models.test_hf import SIZES, edit_config, load
@@ -105,6 +108,19 @@ def test_the_balancing_loss_is_that_of_transformers_for_each_sequence_and_layer(
     assert tokens.tolist() == [x.topk(2).indices.flatten().bincount(minlength=4).tolist() for x in layers]
     for name in ("model.layers.1.mlp.gate.weight", "model.layers.0.mlp.experts.down_proj"):
         assert relative_error(model.get_parameter(name).grad, theirs.get_parameter(name).grad) < 1e-4
+
+
+def test_a_recomputation_gives_the_same_gradients_without_the_experts_results(tmp_path):
+    save(tmp_path, KIND)
+    found = []
+    for recomputes in (False, True):
+        model = load(tmp_path)
+        model.activation_checkpointing = recomputes
+        with mock.patch.object(mixture, "combine_rows", side_effect=mixture.combine_rows) as combine:
+            model(INPUTS, INPUTS).backward()
+        assert combine.call_count == 2 * len(model.model.layers)  # forward, and the input's gradient
+        found.append({name: param.grad for name, param in model.named_parameters()})
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def test_padding_changes_neither_the_balancing_loss_nor_the_loads(tmp_path):

@@ -88,10 +88,12 @@ def _launch_gather(inputs: tuple, out: Forms) -> None:
     launch(gather_kernel, x.device, programs, inputs, *out.sinks(), rows, **options)
 
 
-def combine_rows(rows: Tensor, route: Route, weights: Tensor | None = None) -> Tensor:
+def combine_rows(
+    rows: Tensor, route: Route, weights: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """For each token, the sum [T, D] of its k `rows` [M, D], each times its entry of the fp32 `weights`."""
     (tokens, top_k), width = route.places.shape, rows.shape[1]
-    out = rows.new_empty(tokens, width)
+    out = rows.new_empty(tokens, width) if out is None else out
     if not Forms(out).takes_kernel(rows.device):
         chosen = rows[route.places].float()
         return out.copy_((chosen if weights is None else chosen * weights[..., None]).sum(1))
