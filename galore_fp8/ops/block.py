@@ -172,6 +172,8 @@ def add_norm_and(
 
     With a `projection`, `pending` goes through that layer first.
     """
+    if torch.compiler.is_compiling():  # It cannot follow a part out of its node. A decorator would import it.
+        return torch.compiler.disable(add_norm_and)(part, hidden, pending, norm_weight, eps, projection)
     before = None if projection is None else LinearGroup([projection], part.fp8, part.dtype)
     params = [norm_weight, *part.params, *(before.params if before else [])]
     with on_device(hidden.device):

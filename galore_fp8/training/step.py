@@ -229,7 +229,8 @@ class Stepper:
         return due
 
     def _due(self) -> list[Tensor]:
-        return [w.param for w in self._weights if self.uses_graph and w.subspace and w.subspace.refresh_due]
+        learning = (weight for weight in self._weights if self.uses_graph and weight.learns)
+        return [w.param for w in learning if w.subspace and w.subspace.refresh_due]
 
     def _gradient_buffer(self) -> FullGradients:
         self._full_gradients = self._full_gradients or FullGradients(self.run.optimizer.cohorts())

@@ -161,6 +161,12 @@ def test_a_recomputation_leaves_out_the_layers_last_product():
     assert [weights[call.args[0].weights[0]].split(".")[-2] for call in output.call_args_list] == layer * 2
 
 
+def test_compiling_the_model_changes_no_gradient():
+    expected, model = gradients(build(), "cpu"), build()
+    model.compile(backend="eager")
+    torch.testing.assert_close(gradients(model, "cpu"), expected)
+
+
 def test_gradients_accumulate(real_device, exact):
     model = build(real_device)
     for share in (0.25, 0.75):

@@ -117,6 +117,14 @@ def test_a_refreshs_graph_is_captured_before_the_update_of_the_step_before(gpu, 
     assert before_update == [1 + count for count in itertools.accumulate(due)]
 
 
+@needs_cpu
+def test_a_frozen_matrix_takes_no_room_from_the_cohorts(gpu, tmp_path):
+    eager, graphed = (stepper_for(tmp_path, graphed=each) for each in (False, True))
+    for stepper in (eager, graphed):
+        stepper.run.model.model.layers[0].mlp.down_proj.weight.requires_grad_(False)
+    assert losses(graphed) == losses(eager)
+
+
 BATCH = Batch.of(torch.zeros(1, 2))
 
 
