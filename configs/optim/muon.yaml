@@ -1,4 +1,4 @@
-# The lowest loss for each token: orthogonalised momentum at full rank, with normalised rows.
+# Orthogonalised momentum at full rank, with normalised rows.
 rule: muon
 rank: full
 lr: 0.04
