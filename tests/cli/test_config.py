@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import shutil
 from pathlib import Path
@@ -159,20 +160,19 @@ def test_the_docs_list_every_key():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "factor"),
+    ("overrides", "divisor"),
     [
-        ("optim=adamw", 4**-0.125),
-        ("optim=galore", 1 / 2),
-        ("optim=muon", 1 / 2),
+        ("optim=adamw", 4**0.125),
+        ("optim=galore", 2),
+        ("optim=muon", 2),
         ("optim=galore_paper", 1),
-        ("optim.rule=adam", 1 / 4),
+        ("optim.rule=adam", 4),
     ],
 )
-def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, factor):
+def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, divisor):
     tiny, narrow, wide = (load_config([overrides, f"model={m}"]) for m in ("tiny", "llama_60m", "llama_1b"))
-    assert tiny.optim.scale == narrow.optim.scale and wide.optim.scale == pytest.approx(
-        narrow.optim.scale * factor
-    )
+    assert tiny.optim == dataclasses.replace(narrow.optim, head_scale=1.0)
+    assert wide.optim.scale == narrow.optim.scale / divisor
     assert load_config([overrides, "model=llama_1b", "optim.scale=0.3"]).optim.scale == 0.3
     assert Config.from_dict(wide.to_dict()) == wide == choose_defaults(wide)
 
