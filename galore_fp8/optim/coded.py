@@ -35,14 +35,15 @@ def update_codes(
     step: Step,
 ) -> None:
     """W ← (W − step_size · (P N Q + residual))(1 − decay), rounded afresh."""
-    seeds = step.seeds
     for part in scratch_parts(weights):
         changes = _full_size(directions[part], projectors.select(part))
         if residual is not None:
             for change, matrix, down, across in zip(changes, *(term[part] for term in residual), strict=True):
                 change.addcmul_(matrix * down[:, None], across)
-        own = seeds and Seeds(seeds.step_seed, seeds.streams[part])
-        coded_update(weights[part], changes, step_size=step_size, decay=decay, gain=step.gain, seeds=own)
+        coded_update(
+            weights[part], changes, step_size=step_size, decay=decay, gain=step.gain,
+            seeds=_lasting_seeds(step, part), turns=step.count,
+        )  # fmt: skip
         del changes  # before the next are made
 
 
@@ -84,11 +85,15 @@ class Drift:
         after = decode(sums, directions.dtype)
         # Always in the same runs: the same product must come out again at the next step, to the bit.
         for part, bases, period in runs:
-            dither = seeds and Seeds(derive_seed(step.group["seed"], period, 0), seeds.streams[part])
             coded_update(
                 weights[part], _full_size(after[part], bases), applied=_full_size(before[part], bases),
-                step_size=1.0, decay=step.decay, gain=step.gain, seeds=dither,
+                step_size=1.0, decay=step.decay, gain=step.gain, seeds=_lasting_seeds(step, part, period, 0),
             )  # fmt: skip
+
+
+def _lasting_seeds(step: Step, part: slice, *period: int) -> Seeds | None:
+    """The same for a whole run, or for a `period` of it."""
+    return step.seeds and Seeds(derive_seed(step.group["seed"], *period), step.seeds.streams[part])
 
 
 def scratch_parts(weights: CodedMatrices) -> Iterator[slice]:

@@ -42,6 +42,29 @@ def test_a_step_of_a_hundredth_of_a_code_survives_on_average_and_keeps_the_scale
     assert torch.equal(weight.scales, scales)
 
 
+def test_turning_the_noise_keeps_a_steady_walk_closer_to_its_sum_than_fresh_noise_does(device):
+    """Independent roundings of 21 steps of 0.3 codes would end with a variance of 21 · 0.3 · 0.7."""
+    start = randn(32, 128, device=device).clamp(-2, 2)
+    start[:, 0] = 4  # It stands still, so that no block needs a new scale.
+    weight = coded(start)
+    codes, direction = (
+        weight.codes.clone(),
+        spacing(weight).float()[None] * (torch.arange(128) > 0).to(device),
+    )
+    for step in range(21):
+        coded_update([weight], direction, step_size=-0.3, seeds=seeds(3, 1, device), turns=step)
+    errors = (weight.codes - codes)[:, 1:].double() - 21 * 0.3
+    assert errors.mean().abs() < 0.03 and errors.var() < 21 * 0.3 * 0.7 / 10
+
+
+def test_without_seeds_every_turn_rounds_to_nearest(device):
+    weight = coded(randn(8, 128, device=device))
+    codes = weight.codes.clone()
+    for step in range(5):
+        coded_update([weight], spacing(weight).float()[None], step_size=0.4, turns=step)
+    assert torch.equal(weight.codes, codes)
+
+
 def test_a_sequence_that_takes_its_roundings_back_equals_one_step(device):
     start = randn(32, 200, device=device)
     walked, leapt = coded(start), coded(start)
@@ -53,12 +76,14 @@ def test_a_sequence_that_takes_its_roundings_back_equals_one_step(device):
     assert torch.equal(walked.codes, leapt.codes) and not torch.equal(leapt.codes, coded(start).codes)
 
 
-def test_the_noise_is_that_of_the_reference(device):
+@pytest.mark.parametrize("turns", [0, 1, 10**9])
+def test_the_noise_is_that_of_the_reference(device, turns):
     start, directions = randn(2, 40, 130, device=device), randn(2, 40, 130, seed=1, device=device)
     ours, reference = coded(start), coded(start)
-    coded_update([ours[0], ours[1]], directions, step_size=0.2, seeds=seeds(7, 2, device))
+    options = {"step_size": 0.2, "seeds": seeds(7, 2, device), "turns": turns}
+    coded_update([ours[0], ours[1]], directions, **options)
     with force_tier(Tier.REFERENCE):
-        coded_update([reference[0], reference[1]], directions, step_size=0.2, seeds=seeds(7, 2, device))
+        coded_update([reference[0], reference[1]], directions, **options)
     assert (ours.codes != reference.codes).float().mean() < 1e-3  # where fp32 rounds a threshold otherwise
     torch.testing.assert_close(ours.scales, reference.scales, rtol=1e-6, atol=0)
 
