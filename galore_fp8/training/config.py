@@ -30,6 +30,7 @@ Length = Annotated[int, Field(ge=1, le=2**22)]
 
 _TUNED_WIDTH = 512  # at which the presets give their rates
 _HEAD_WIDTH = 128  # up to which the head learns at the embedding's rate
+_LEAN_HEAD_SHARE = 0.25  # With no momentum to average its steps, a head at Adam's rate overshoots.
 # The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
 _FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 
@@ -366,7 +367,8 @@ def choose_defaults(config: Config) -> Config:
     from_scratch = {"scale": config.optim.scale / wider**exponent}
     if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
-        from_scratch["head_scale"] = config.optim.head_scale / max(1, config.model.hidden_size / _HEAD_WIDTH)
+        share = config.optim.head_scale / max(1, config.model.hidden_size / _HEAD_WIDTH)
+        from_scratch["head_scale"] = share * _LEAN_HEAD_SHARE if config.optim.lean else share
     rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
     if config.model.dtype == "8bit" and config.model.pretrained is not None:
         rates = rates | {"track_drift": True}  # Steps at those rates are far finer than the codes.

@@ -188,6 +188,8 @@ def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, divis
         ("optim.lr=0.01 optim.scale=1", 1),
         ("model.pretrained=folder", 1),
         ("optim.head_scale=2", 2),
+        ("optim.lean=true", 1 / 64),
+        ("optim.lean=true optim.head_scale=2", 2),
     ],
 )
 def test_the_heads_rate_follows_the_width_unless_it_is_given(overrides, share):
