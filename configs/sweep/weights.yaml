@@ -1,6 +1,10 @@
-# 8-bit weights against BF16 ones, at shares of the width from a half to a sixteenth. Give the text as data.path.
+# 8-bit weights against BF16 ones, under the optimizer of 7b_16gb. Give the text as data.path.
 grid:
   experiment: quality_60m
+  optim.rule: muon
+  optim.moments: 8bit
+  optim.update_proj_gap: 200
+  optim.lean: true
   model.dtype: [bf16, 8bit]
-  optim.rank: [256, 128, 32]
+  optim.rank: [128, 64, 32]
   seed: [0, 1, 2]
