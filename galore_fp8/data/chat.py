@@ -1,8 +1,7 @@
-"""From a record to a conversation, and from that to the ids of its chat template and the ones that count."""
+"""From a conversation to the ids of its chat template, and the ones that count."""
 
-import ast
+import collections
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -12,128 +11,12 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from galore_fp8.data.records import CHAT_COLUMNS, by_name, encodable, spells_turns
+from galore_fp8.data.conversation import Conversation, Message, Note, UnusableError, parsed
+from galore_fp8.data.records import encodable
 from galore_fp8.data.tokens import Tokenizer
 
-Message = dict[str, Any]
-
-_ROLES = {
-    "system": "system", "developer": "system",
-    "user": "user", "human": "user",
-    "assistant": "assistant", "gpt": "assistant", "model": "assistant", "function_call": "assistant",
-    "tool": "tool", "observation": "tool", "function": "tool", "ipython": "tool",
-}  # fmt: skip
 _DUMMY = "\ue000dummy\ue001"  # private-use characters, which no template trims or splits at
 _MAX_PREAMBLE = 64  # characters between an assistant's header and its words, such as an empty <think> block
-
-
-class UnusableError(Exception):
-    """Why one record is left out. Records are counted by these words."""
-
-
-@dataclasses.dataclass
-class Conversation:
-    messages: list[Message]
-    settings: dict[str, Any]  # for the template: its `tools`, and the record's `chat_template_kwargs`
-
-    @property
-    def answers(self) -> list[int]:
-        """The turns to learn. OpenAI's files give the assistant's other turns a `weight` of 0."""
-        turns = enumerate(self.messages)
-        return [index for index, turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
-
-
-def conversation_of(record: dict[str, Any], column: str | None) -> Conversation:
-    """Of `messages`, ShareGPT's `conversations`, `prompt` with `completion`, or Alpaca's fields."""
-    fields = {name: None if _is_missing(value) else value for name, value in by_name(record).items()}
-    listed = [column.strip().casefold()] if column else [name for name in CHAT_COLUMNS if fields.get(name)]
-    if listed:
-        messages = _messages(_parsed(fields.get(listed[0]), "a conversation"), "user")
-        if messages and messages[0]["role"] == "assistant":  # such as `chosen`, which follows a `prompt`
-            prompt = fields.get("prompt")
-            messages = (
-                _messages(_parsed(prompt, "a prompt") if spells_turns(prompt) else prompt, "user") + messages
-            )
-    else:
-        prompt, answer = fields.get("prompt"), fields.get("completion")
-        if spells_turns(prompt) and spells_turns(answer):  # One alone may well be the subject of a question.
-            prompt, answer = _parsed(prompt, "a prompt"), _parsed(answer, "a completion")
-        if "instruction" in fields:
-            parts = (_text(fields.get(name)) for name in ("instruction", "input"))
-            prompt, answer = "\n\n".join(filter(str.strip, parts)), fields.get("output")
-        messages, history = [], _parsed(fields.get("history"), "a history") or []
-        for pair in history if isinstance(history, list) else [history]:
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise UnusableError("a history that is not pairs of turns")
-            messages += _messages(pair[0], "user") + _messages(pair[1], "assistant")
-        if not (context := _messages(prompt, "user")):
-            raise UnusableError("no prompt")
-        messages += [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in context]
-        messages += _messages(answer, "assistant")
-    if not messages:
-        raise UnusableError("no prompt")
-    if messages[0]["role"] != "system":
-        messages = _messages(fields.get("system"), "system") + messages
-    settings = _parsed(fields.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(settings, dict):
-        raise UnusableError("chat_template_kwargs that are not an object")
-    return Conversation(messages, settings | {"tools": _parsed(fields.get("tools"), "tools") or None})
-
-
-def _messages(value: Any, role: str) -> list[Message]:
-    """A list of turns, or the text of one turn by `role`."""
-    if isinstance(value, list):
-        return [_message(turn) for turn in value]
-    return [{"role": role, "content": text}] if (text := _text(value)).strip() else []
-
-
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict):
-        raise UnusableError("a turn that is not an object")
-    rest = {key: value for key, value in turn.items() if not _is_missing(value) and value != []}
-    if tool_calls := _parsed(rest.pop("tool_calls", None), "tool_calls"):
-        rest["tool_calls"] = tool_calls
-    name = str(rest.pop("role", rest.pop("from", None))).strip().casefold()
-    if name not in _ROLES:
-        raise UnusableError(f"the unknown role {name[:30]!r}")
-    content = rest.pop("content", rest.pop("value", None))
-    calls = _parsed(content, "a call") if name == "function_call" else rest.pop("function_call", None)
-    if calls:
-        listed = calls if isinstance(calls, list) else [calls]
-        rest["tool_calls"] = [{"type": "function", "function": call} for call in listed]
-        content = None if name == "function_call" else content
-    if content is None and "tool_calls" not in rest:
-        raise UnusableError("a turn with no content")
-    return {"role": _ROLES[name], "content": _text(content), **rest}
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise UnusableError("content that is not text")
-        return "".join(part["text"] for part in content)
-    if _is_missing(content):
-        return ""
-    try:
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    except TypeError:  # Parquet has bytes and dates.
-        raise UnusableError("content that is not text") from None
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or value != value  # pandas writes a missing value as NaN
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """Tables keep nested values as text: JSON, or from pandas Python's literals."""
-    if not isinstance(value, str):
-        return value
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value.strip() or "null")
-    try:
-        return json.loads(json.dumps(ast.literal_eval(value.strip())))
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise UnusableError(f"{what} in text that is not JSON") from None
 
 
 class Rendered(NamedTuple):
@@ -149,6 +32,11 @@ class _Frame(NamedTuple):
     last_closing: str  # at the end of the conversation
 
 
+class _CallStyle(NamedTuple):
+    takes_text: bool  # It writes arguments that are given as text as they are.
+    needs_ids: bool
+
+
 class Template:
     """A tokenizer's chat template. It needs no generation markers, and may rewrite earlier turns."""
 
@@ -161,6 +49,7 @@ class Template:
             )
         if self.backend is None or not tokenizer.markers:
             raise ValueError("chats need data.special_tokens=tokens, and a tokenizer with a tokenizer.json")
+        self._writes_calls = "tool_calls" in str(self.loaded.chat_template)
         self._frame = functools.cache(self._find_frame)
         try:
             self.end_of_turn, _ = self._first_marker(self._frame("{}").last_closing)
@@ -170,11 +59,23 @@ class Template:
     def text(self, messages: list[Message], settings: dict[str, Any], **options: Any) -> str:
         return encodable(self._apply(messages, settings, tokenize=False, **options))
 
-    def render(self, conversation: Conversation, train_on: str) -> Rendered:
-        messages, settings, answers = conversation.messages, conversation.settings, conversation.answers
+    def render(self, conversation: Conversation, train_on: str, note: Note) -> Rendered:
+        messages, settings = self._with_writable_calls(conversation.messages), conversation.settings
+        conversation = Conversation(messages, settings)
+        spoken = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
+        wanted = [index for index in spoken if messages[index].get("weight") != 0]  # as in OpenAI's files
+        answers = [index for index in wanted if not self._is_empty(messages[index])]
+        if not self._writes_calls and any("tool_calls" in turn for turn in messages):
+            note("found {} with tool calls, which this chat template does not write")
         if train_on == "assistant" and not answers:
-            raise UnusableError("no assistant turn")
+            raise UnusableError("only empty answers" if wanted else "no assistant turn")
         text = self.text(messages, settings)
+        if train_on == "assistant" and answers != wanted:
+            note("kept {} with an empty answer, which is not learned")
+        if any(turn["role"] == "system" and not _holds(text, turn["content"]) for turn in messages):
+            note("kept {} with a system turn that this chat template drops (see data.chat_template)")
+        if answers and not _holds(text, messages[answers[-1]]["content"]):
+            note("kept {} whose last answer this chat template shortens (see data.chat_template)")
         encoded = self.backend.encode(text, add_special_tokens=False)
         ids = np.array(encoded.ids, np.int64)
         counted = np.full(len(ids), train_on == "all")
@@ -182,7 +83,7 @@ class Template:
             return Rendered(ids, counted)
 
         source = self.loaded.get_chat_template(None, settings["tools"])
-        if re.search(r"\{%-?\s*generation\s*-?%\}", source) and all(m.get("weight") != 0 for m in messages):
+        if re.search(r"\{%-?\s*generation\s*-?%\}", source) and answers == spoken:
             marked = self._apply(messages, settings, return_dict=True, return_assistant_tokens_mask=True)
             counted[:] = marked["assistant_masks"]
             ends = ids == self.end_of_turn  # Some templates close their marker before it.
@@ -195,6 +96,42 @@ class Template:
                 )
                 counted |= (token_ends > start) & (token_ends <= stop)
         return Rendered(ids, counted)
+
+    def _is_empty(self, turn: Message) -> bool:
+        """Whether learning it would teach the model to answer with nothing."""
+        written = ("tool_calls",) * self._writes_calls + ("reasoning_content", "thinking")
+        return not turn["content"].strip() and not any(map(turn.get, written))
+
+    def _with_writable_calls(self, messages: list[Message]) -> list[Message]:
+        """OpenAI's arguments are JSON text, which most templates would quote. ShareGPT's calls have no id."""
+        fitted: list[Message] = []
+        unanswered = collections.deque[str]()
+        for turn in messages:
+            if isinstance(calls := turn.get("tool_calls"), list) and all(type(x) is dict for x in calls):
+                if not self._call_style.takes_text:
+                    calls = list(map(_with_parsed_arguments, calls))
+                if self._call_style.needs_ids:
+                    calls = [{"id": f"call{len(fitted):03}{i:02}"} | call for i, call in enumerate(calls)]
+                    unanswered = collections.deque(call["id"] for call in calls)
+                turn = turn | {"tool_calls": calls}
+            elif turn["role"] == "tool" and unanswered:
+                turn = {"tool_call_id": unanswered.popleft()} | turn
+            fitted.append(turn)
+        return fitted
+
+    @functools.cached_property
+    def _call_style(self) -> _CallStyle:
+        def written(arguments: Any, **more: str) -> str:
+            call = {"type": "function", "function": {"name": "f", "arguments": arguments}, **more}
+            answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+            with contextlib.suppress(UnusableError):
+                return self.text([{"role": "user", "content": "?"}, answer], {})
+            return ""
+
+        spelled, name = '{"a":"b"}', "call00000"
+        return _CallStyle(
+            spelled in written(spelled, id=name), not written({}) and bool(written({}, id=name))
+        )
 
     def _by_dummy(self, conversation: Conversation, index: int, text: str) -> tuple[int, int] | None:
         """Where turn `index` lies in `text`: what surrounds it also surrounds a dummy in its place."""
@@ -253,6 +190,19 @@ class Template:
             return self.loaded.apply_chat_template(messages, **settings | options)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise UnusableError(f"the chat template's error {' '.join(str(error).split())[:120]!r}") from None
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(function := call.get("function"), dict):
+        return call | {"function": _with_parsed_arguments(function)}
+    if isinstance(arguments := call.get("arguments"), str):
+        return call | {"arguments": parsed(arguments, "a call's arguments") or {}}
+    return call
+
+
+def _holds(text: str, content: str) -> bool:
+    """Whether `text` has every word of `content`. Templates respace, and rewrite the tags around thinking."""
+    return content.strip() in text or all(word in text for word in set(re.findall(r"\w+", content)))
 
 
 def _shared(first: str, second: str) -> int:

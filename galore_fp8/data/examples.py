@@ -16,7 +16,8 @@ import numpy as np
 from tqdm import tqdm
 
 from galore_fp8.data.cache import Cache
-from galore_fp8.data.chat import Rendered, Template, UnusableError, conversation_of
+from galore_fp8.data.chat import Rendered, Template
+from galore_fp8.data.conversation import Note, UnusableError, conversation_of
 from galore_fp8.data.loader import COUNTED, PADDING, STARTS, map_array
 from galore_fp8.data.pieces import held_out_size
 from galore_fp8.data.records import CHAT_COLUMNS, by_name, form_of
@@ -25,7 +26,7 @@ from galore_fp8.data.sources import Source
 logger = logging.getLogger(__name__)
 
 # From a record, and a way to note what is amiss with it, to its tokens and a JSON value that identifies it.
-Encode = Callable[[dict[str, Any], Callable[[str], None]], tuple[Rendered, Any]]
+Encode = Callable[[dict[str, Any], Note], tuple[Rendered, Any]]
 
 _USUAL_LENGTH = 4096  # A longer sequence is chosen only if over 1% of the examples, or packing, need it.
 _FULL = 0.96
@@ -67,14 +68,9 @@ class Examples:
 
 
 def chat_encoder(template: Template, column: str | None, train_on: str) -> Encode:
-    writes_calls = "tool_calls" in str(template.loaded.chat_template)
-
-    def encode(record: dict[str, Any], note: Callable[[str], None]) -> tuple[Rendered, Any]:
-        conversation = conversation_of(record, column)
-        rendered, messages = template.render(conversation, train_on), conversation.messages
-        if not writes_calls and any("tool_calls" in turn for turn in messages):
-            note("kept {} with tool calls, which this chat template does not write")
-        return rendered, [messages, conversation.settings]
+    def encode(record: dict[str, Any], note: Note) -> tuple[Rendered, Any]:
+        conversation = conversation_of(record, column, note)
+        return template.render(conversation, train_on, note), [conversation.messages, conversation.settings]
 
     return encode
 
@@ -159,8 +155,10 @@ def length_for(lengths: np.ndarray, least: int, most: int) -> int:
     nearest = range(shortest, max(shortest, min(limit, _USUAL_LENGTH)) + 1, 128)
     fitting = int(lengths.max(initial=least, where=lengths <= shortest))
     shorter, longer = range(shortest - 128, fitting - 1, -128), range(nearest[-1] + 128, limit + 1, 128)
-    tried = [*nearest, *shorter, *longer] if limit >= shortest else nearest
-    return next((length for length in tried if fill(length) >= _FULL), None) or max(nearest, key=fill)
+    if limit < shortest:
+        return shortest
+    full = (length for length in (*nearest, *shorter, *longer) if fill(length) >= _FULL)
+    return next(full, None) or max((*nearest, *shorter), key=lambda length: round(fill(length), 2))
 
 
 def hold_out(examples: Examples, chosen: np.ndarray, fraction: float | None) -> np.ndarray:

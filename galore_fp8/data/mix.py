@@ -59,7 +59,8 @@ class MixLoader(Loader):
         self.corpus = corpus
         self.loaders = [part.corpus.train_loader(1, seed) for part in corpus.parts]
         weights = [
-            Fraction(part.weight / part.corpus.fill).limit_denominator(1 << 30) for part in corpus.parts
+            Fraction(max(part.weight / part.corpus.fill, 2**-30)).limit_denominator(1 << 30)
+            for part in corpus.parts
         ]
         self.shares = [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
 

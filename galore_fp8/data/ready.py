@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from galore_fp8.data.cache import Cache
-from galore_fp8.data.chat import Rendered, UnusableError
+from galore_fp8.data.chat import Rendered
+from galore_fp8.data.conversation import UnusableError
 from galore_fp8.data.records import MASK_COLUMNS, by_name
 from galore_fp8.data.sources import Source
 from galore_fp8.kernels.layers.cross_entropy import IGNORED

@@ -15,6 +15,8 @@ _SAMPLE_RECORDS = 200
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 MASK_COLUMNS = {"labels": IGNORED, "assistant_masks": 0, "completion_mask": 0}  # with what hides an id
 _CHAT_PAIRS = ({"prompt", "completion"}, {"instruction", "output"})
+_ANSWERS = {"answer", "response", "output", "completion", "solution"}
+_QUESTIONS = {"question", "prompt", "instruction", "input", "query", "problem"}
 _PREFERENCES = ({"chosen", "rejected"}, {"prompt", "completion", "label"})
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|model)["']""", re.IGNORECASE)
@@ -106,10 +108,17 @@ def _text_column(rows: list[dict[str, Any]], wanted: str | None, where: str) -> 
         strings = [name for name in names if 2 * sum(map(is_words, values[name])) > len(values[name])]
         if len(strings) == 1 and _chars(texts := values[strings[0]]) > nested_chars:
             matches = strings if len(names) == 1 or any(map(_is_prose, map(str, texts))) else []
+        folded = by_name(dict.fromkeys(names)).keys()
+        asks = by_name(dict.fromkeys(matches or names)).keys() & _QUESTIONS
+        if asks and folded & _ANSWERS:  # Answers that are numbers would be left behind.
+            raise ValueError(
+                f"{where}: {names} look like questions and their answers; call those columns prompt and "
+                "completion to train on chats, or set data.text_column to train on one as text"
+            )
     if len(matches) != 1:
         raise ValueError(
             f"{where}: found no single column called {wanted or 'text'!r} among {names}; "
-            "set data.text_column to one of plain text, or add one"
+            "set data.text_column to one of plain text or of turns, or add one"
         )
     return matches[0]
 

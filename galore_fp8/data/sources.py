@@ -300,5 +300,6 @@ def _data_files(folder: Path, strict: bool) -> list[Path]:
         files += [Path(parent, name) for name in names if name[0] != "." and not _NOT_DATA.fullmatch(name)]
     known = sorted(filter(format_by_name, files)) or sorted(filter(holds_ids, files))
     if unknown := sorted(set(files) - set(known)):
-        _pass_over(unknown, known, "of unknown format", strict)
+        why = "of token ids, beside text" if all(map(holds_ids, unknown)) else "of unknown format"
+        _pass_over(unknown, known, why, strict)
     return known

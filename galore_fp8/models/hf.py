@@ -275,9 +275,14 @@ def copy_original_files(tokenizer: Any, folder: Path) -> None:
         file = str(Path(source, name)) if Path(source).is_dir() else try_to_load_from_cache(source, name)
         if isinstance(file, str) and Path(file).exists():
             shutil.copyfile(file, folder / name)
-    settings = _read_json(folder / TOKENIZER_CONFIG_FILE)
-    if not settings.get("tokenizer_class"):  # GPT-2's and T5's follow from their own model's config.json.
-        _write_json(folder / TOKENIZER_CONFIG_FILE, settings | {"tokenizer_class": type(tokenizer).__name__})
+    stored = _read_json(folder / TOKENIZER_CONFIG_FILE)
+    settings = dict(stored)
+    if not stored.get("tokenizer_class"):  # GPT-2's and T5's follow from their own model's config.json.
+        settings["tokenizer_class"] = type(tokenizer).__name__
+    if stored.get("chat_template") and isinstance(tokenizer.chat_template, str):  # It may have been replaced.
+        settings["chat_template"] = tokenizer.chat_template
+    if settings != stored:
+        _write_json(folder / TOKENIZER_CONFIG_FILE, settings)
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:

@@ -29,7 +29,8 @@ def generate_text(name: str, prompt: str, max_new_tokens: int, temperature: floa
 def _generate(name: str, prompt: str, max_new_tokens: int, temperature: float) -> str:
     model, tokenizer = hf.open_in_transformers(name, choose_device())
     tokens = torch.tensor([prompt_ids(tokenizer, prompt)], device=model.device)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    is_greedy = temperature < 1e-5  # Far lower ones overflow the logits.
+    sampling = {"do_sample": False} if is_greedy else {"do_sample": True, "temperature": temperature}
     stops = hf.stop_tokens(tokenizer)
     result = model.generate(
         tokens,

@@ -2,6 +2,7 @@ import csv
 import json
 import math
 
+import datasets
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 from galore_fp8.data import load_corpus
 from tests.data.chats import (
     CALL,
+    CALLS,
     TEMPLATES,
     WITH_TOOLS,
     by_markers,
@@ -71,7 +73,7 @@ def test_the_end_of_turn_counts_though_it_pads_and_a_default_system_turn_does_no
     for template, counted in ((None, "a whale<|im_end|>\n"), (closed_early, "a whale<|im_end|>")):
         ((ids, labels),) = read([{"messages": SIMPLE}], template)
         assert tokenizer.pad_token == "<|im_end|>" and "Be kind." in tokenizer.decode(ids)
-        assert tokenizer.decode([label for label in labels if label != -100]) == counted
+        assert counted_text(tokenizer, labels) == counted
 
 
 def test_a_template_that_adds_the_start_token_gives_one(read, tokenizer):
@@ -110,6 +112,7 @@ FORMS = {
         exchange("c", "d") + exchange("a", "b"),
     ),
     "completion": ({"prompt": "the sea\n\nship", "completion": "a whale"}, SIMPLE),
+    "null instruction": ({"instruction": None, "prompt": "a", "completion": "b"}, exchange("a", "b")),
     "lists": ({"prompt": SIMPLE[:1], "completion": SIMPLE[1:]}, SIMPLE),
     "as text": ({"id": "a", "messages": json.dumps(SIMPLE)}, SIMPLE),
     "calls as text": (
@@ -142,7 +145,7 @@ def test_answers_within_a_prompt_do_not_count(read, tokenizer, form):
     ((_, labels),) = read(
         [{"prompt": [*exchange("a", "b"), SIMPLE[0]], "completion": SIMPLE[1:]}], form("chatml")
     )
-    assert tokenizer.decode([label for label in labels if label != -100]) == "a whale<|im_end|>\n"
+    assert counted_text(tokenizer, labels) == "a whale<|im_end|>\n"
 
 
 def test_files_of_every_format_give_the_same(read, tmp_path):
@@ -186,9 +189,75 @@ def test_bytes_are_no_content(read, tmp_path):
         read(tmp_path / "a.parquet")
 
 
-def test_turns_as_numpy_prints_them_are_refused(read):
-    with pytest.raises(ValueError, match="a conversation in text that is not JSON"):
-        read([{"messages": repr(SIMPLE).replace("}, ", "}\n ")}])
+def test_a_table_that_datasets_wrote_gives_the_same(read, tmp_path):
+    records = [{"messages": SIMPLE}, {"messages": exchange("{'a': 1} {'b': 2}", 'it\'s "}\n {" \\')}]
+    datasets.Dataset.from_list(records).to_csv(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv") == read(records)
+
+
+def counted_text(tokenizer, labels):
+    return tokenizer.decode([label for label in labels if label != -100])
+
+
+def calling(arguments, **more):
+    call = {"type": "function", "function": CALL | {"arguments": arguments}, **more}
+    return [WITH_TOOLS[3], WITH_TOOLS[4] | {"tool_calls": [call]}]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "qwen3", "qwen3_coder", "mistral_7b_v0_3"])
+def test_arguments_in_json_text_are_not_quoted_again(read, tmp_path, name):
+    utils = pytest.importorskip("trl.chat_template_utils")
+    tokenizer = make_tokenizer(tmp_path / "trl", getattr(utils, f"{name}_chat_template"))
+    as_text, as_object = (calling(each, id="abcdefghi") for each in ('{"city": "Oslo"}', CALL["arguments"]))
+    ((ids, labels),) = read([{"messages": as_text}], tokenizer=tmp_path / "trl")
+    assert ids == tokenizer.apply_chat_template(as_object)["input_ids"]
+    assert "Oslo" in counted_text(tokenizer, labels) and "\\" not in counted_text(tokenizer, labels)
+
+
+def test_arguments_stay_text_for_a_template_that_takes_text(read, tokenizer):
+    template = plain("chatml").replace("call.function | tojson", "'(' + call.function.arguments + ')'")
+    ((_, labels),) = read([{"messages": calling('{"city":"Oslo"}')}], template)
+    assert counted_text(tokenizer, labels) == '<call>({"city":"Oslo"})</call><|im_end|>\n'
+
+
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_sharegpts_calls_get_the_ids_that_a_template_demands(read, tmp_path, name):
+    utils = pytest.importorskip("trl.chat_template_utils")
+    tokenizer = make_tokenizer(tmp_path / "trl", getattr(utils, f"{name}_chat_template"))
+    record = FORMS["sharegpt"][0] | {"tools": json.dumps([TOOLS[0]["function"]])}
+    ((ids, _),) = read([record], tokenizer=tmp_path / "trl")
+    reply, answer = WITH_TOOLS[5] | {"tool_call_id": "call00200"}, WITH_TOOLS[6]
+    equal = [WITH_TOOLS[0], *calling(CALL["arguments"], id="call00200"), reply, answer]
+    assert ids == tokenizer.apply_chat_template(equal, TOOLS)["input_ids"]
+
+
+@pytest.mark.parametrize("form", [plain, marked])
+@pytest.mark.parametrize("empty", [exchange("a", " "), WITH_TOOLS[3:5]], ids=["blank", "unwritten call"])
+def test_an_empty_answer_is_not_learned(read, tokenizer, caplog, form, empty):
+    records = [{"messages": [*empty, *SIMPLE]}, {"messages": empty}]
+    ((_, labels),) = read(records, form("chatml").replace(CALLS, ""))
+    assert counted_text(tokenizer, labels) == "a whale<|im_end|>\n"
+    assert "kept 1 of 2 records with an empty answer" in caplog.text
+    assert "left out 1 of 2 records with only empty answers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "report"),
+    [
+        ("deepseek_r1_distill", {"messages": WITH_TOOLS[:3]}, "last answer this chat template shortens"),
+        ("mistral_7b_v0_3", {"messages": WITH_TOOLS[:3]}, "system turn that this chat template drops"),
+        ("qwen3", {"instruction": "a", "context": "the sea", "output": "b"}, "without their 'context'"),
+        ("qwen3", {"prompt": "a", "input": "the sea", "completion": "b"}, "without their 'input'"),
+        ("qwen3", {"prompt": "a: the sea", "input": "the sea", "completion": "b"}, None),
+        ("qwen3", {"messages": WITH_TOOLS}, None),
+    ],
+)
+def test_text_that_is_not_learned_from_is_reported(read, tmp_path, caplog, name, record, report):
+    utils = pytest.importorskip("trl.chat_template_utils")
+    make_tokenizer(tmp_path / "trl", getattr(utils, f"{name}_chat_template"))
+    assert len(read([record], tokenizer=tmp_path / "trl")) == 1
+    kept = [line for line in caplog.messages if "kept 1 of 1" in line]
+    assert [report in line for line in kept] == [True] if report else not kept
 
 
 def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, caplog):
@@ -214,6 +283,9 @@ def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, capl
         ([{"instruction": " ", "output": "a"}], {}, "nothing to train on.*no prompt"),
         ([{"instruction": "a", "output": "b", "history": 3}], {}, "a history that is not pairs"),
         ([{"messages": SIMPLE}], {"seq_len": 8}, "longer than seq_len=8.*line 1.*Nothing is left"),
+        ([{"messages": calling("{city")}], {}, "a call's arguments in text that is not JSON"),
+        ([{"prompt": "What is one less one?", "response": "0"}], {}, "questions and their answers"),
+        ([{"Instruction": "Add one to one.", "Answer": 2}], {}, "questions and their answers"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {}, "preference data"),
         ([{"chosen": SIMPLE, "rejected": SIMPLE, "messages": SIMPLE}], {}, "preference data"),
         ([{"prompt": "a", "completion": "b", "label": False}], {}, "preference data"),

@@ -42,6 +42,7 @@ def test_packing_cuts_and_loses_nothing_and_fills_95_percent(case):
         ([30] * 999 + [30000], 65536, 4096),
         ([6000] * 9, 65536, 8192),
         ([600] * 9, 2048, 2048),
+        ([716] * 999, 2048, 1536),
     ],
 )
 def test_the_chosen_length(lengths, most, chosen):

@@ -104,3 +104,8 @@ def test_ranks_share_a_mix_of_a_stream_and_chats(tmp_path, write_jsonl):
 def test_mistakes(settings, message):
     with pytest.raises(ValueError, match=message):
         load_config(settings)
+
+
+def test_a_vanishing_weight_takes_next_to_nothing(mixed):
+    sources = mixed(1, 1e-12, 1e-12).train_loader(64).batch(0)[:, 0] // 1000
+    assert (sources == 0).sum() >= 63

@@ -331,6 +331,12 @@ def test_a_tokenizers_own_files_are_exported(run_dir, home, tmp_path):
     for file in source.iterdir():
         assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
 
+    (tmp_path / "other.jinja").write_text(other := "{{ messages[0] }}")
+    keys = f"data.tokenizer={source}", f"data.chat_template={tmp_path / 'other.jinja'}"
+    _, tokenizer = export(train(home, tmp_path / "other", *keys), tmp_path / "replaced")
+    written = json.loads((tmp_path / "replaced" / "tokenizer_config.json").read_text())
+    assert written["chat_template"] == tokenizer.chat_template == other
+
 
 @pytest.mark.parametrize("run_dir", ["bpe"], indirect=True)
 def test_a_tokenizer_that_transformers_5_saved_is_exported_for_4_too(run_dir, tmp_path):
