@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -33,8 +34,10 @@ class _Frame(NamedTuple):
 
 
 class _CallStyle(NamedTuple):
-    takes_text: bool  # It writes arguments that are given as text as they are.
+    """What a template needs if it is to write a tool call."""
+
     needs_ids: bool
+    takes_text: bool  # It writes arguments that are given as text as they are.
 
 
 class Template:
@@ -49,7 +52,6 @@ class Template:
             )
         if self.backend is None or not tokenizer.markers:
             raise ValueError("chats need data.special_tokens=tokens, and a tokenizer with a tokenizer.json")
-        self._writes_calls = "tool_calls" in str(self.loaded.chat_template)
         self._frame = functools.cache(self._find_frame)
         try:
             self.end_of_turn, _ = self._first_marker(self._frame("{}").last_closing)
@@ -65,7 +67,7 @@ class Template:
         spoken = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
         wanted = [index for index in spoken if messages[index].get("weight") != 0]  # as in OpenAI's files
         answers = [index for index in wanted if not self._is_empty(messages[index])]
-        if not self._writes_calls and any("tool_calls" in turn for turn in messages):
+        if any("tool_calls" in turn for turn in messages) and not self._call_style:
             note("found {} with tool calls, which this chat template does not write")
         if train_on == "assistant" and not answers:
             raise UnusableError("only empty answers" if wanted else "no assistant turn")
@@ -99,18 +101,19 @@ class Template:
 
     def _is_empty(self, turn: Message) -> bool:
         """Whether learning it would teach the model to answer with nothing."""
-        written = ("tool_calls",) * self._writes_calls + ("reasoning_content", "thinking")
-        return not turn["content"].strip() and not any(map(turn.get, written))
+        thinks = turn.get("reasoning_content") or turn.get("thinking")
+        return not (turn["content"].strip() or thinks or ("tool_calls" in turn and self._call_style))
 
     def _with_writable_calls(self, messages: list[Message]) -> list[Message]:
         """OpenAI's arguments are JSON text, which most templates would quote. ShareGPT's calls have no id."""
         fitted: list[Message] = []
         unanswered = collections.deque[str]()
         for turn in messages:
-            if isinstance(calls := turn.get("tool_calls"), list) and all(type(x) is dict for x in calls):
-                if not self._call_style.takes_text:
+            calls = turn.get("tool_calls")
+            if type(calls) is list and all(type(x) is dict for x in calls) and (style := self._call_style):
+                if not style.takes_text:
                     calls = list(map(_with_parsed_arguments, calls))
-                if self._call_style.needs_ids:
+                if style.needs_ids:
                     calls = [{"id": f"call{len(fitted):03}{i:02}"} | call for i, call in enumerate(calls)]
                     unanswered = collections.deque(call["id"] for call in calls)
                 turn = turn | {"tool_calls": calls}
@@ -120,18 +123,17 @@ class Template:
         return fitted
 
     @functools.cached_property
-    def _call_style(self) -> _CallStyle:
-        def written(arguments: Any, **more: str) -> str:
-            call = {"type": "function", "function": {"name": "f", "arguments": arguments}, **more}
-            answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    def _call_style(self) -> _CallStyle | None:
+        """Found by trial. None if the template writes no calls."""
+        spelled = '{"a":"b"}'
+        for needs_ids, arguments in itertools.product([False, True], [spelled, {}]):
+            call = {"type": "function", "function": {"name": _DUMMY, "arguments": arguments}}
+            calls = [call | {"id": "call00000"} if needs_ids else call]
+            answer: Message = {"role": "assistant", "content": "", "tool_calls": calls}
             with contextlib.suppress(UnusableError):
-                return self.text([{"role": "user", "content": "?"}, answer], {})
-            return ""
-
-        spelled, name = '{"a":"b"}', "call00000"
-        return _CallStyle(
-            spelled in written(spelled, id=name), not written({}) and bool(written({}, id=name))
-        )
+                if _DUMMY in (text := self.text([{"role": "user", "content": "?"}, answer], {})):
+                    return _CallStyle(needs_ids, spelled in text)
+        return None
 
     def _by_dummy(self, conversation: Conversation, index: int, text: str) -> tuple[int, int] | None:
         """Where turn `index` lies in `text`: what surrounds it also surrounds a dummy in its place."""

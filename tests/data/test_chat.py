@@ -214,10 +214,19 @@ def test_arguments_in_json_text_are_not_quoted_again(read, tmp_path, name):
     assert "Oslo" in counted_text(tokenizer, labels) and "\\" not in counted_text(tokenizer, labels)
 
 
+def test_a_template_that_only_mentions_calls_teaches_no_empty_answer(read, tokenizer, caplog):
+    template = plain("chatml").replace(CALLS, "{% if m.content is none %}" + CALLS + "{% endif %}")
+    ((_, labels),) = read([{"messages": WITH_TOOLS[3:7]}], template)
+    assert counted_text(tokenizer, labels) == "It rains. 雨<|im_end|>\n"
+    assert "tool calls, which this chat template does not write" in caplog.text
+
+
 def test_arguments_stay_text_for_a_template_that_takes_text(read, tokenizer):
-    template = plain("chatml").replace("call.function | tojson", "'(' + call.function.arguments + ')'")
+    template = plain("chatml").replace(
+        "call.function | tojson", "call.function.name + call.function.arguments"
+    )
     ((_, labels),) = read([{"messages": calling('{"city":"Oslo"}')}], template)
-    assert counted_text(tokenizer, labels) == '<call>({"city":"Oslo"})</call><|im_end|>\n'
+    assert counted_text(tokenizer, labels) == '<call>weather{"city":"Oslo"}</call><|im_end|>\n'
 
 
 @pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
