@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from galore_fp8.data.conversation import Conversation, Message, Note, UnusableError, parsed
+from galore_fp8.data.conversation import Conversation, Message, Note, UnusableError, as_function, parsed
 from galore_fp8.data.records import encodable
 from galore_fp8.data.tokens import Tokenizer
 
@@ -127,7 +127,7 @@ class Template:
         """Found by trial. None if the template writes no calls."""
         spelled = '{"a":"b"}'
         for needs_ids, arguments in itertools.product([False, True], [spelled, {}]):
-            call = {"type": "function", "function": {"name": _DUMMY, "arguments": arguments}}
+            call = as_function({"name": _DUMMY, "arguments": arguments})
             calls = [call | {"id": "call00000"} if needs_ids else call]
             answer: Message = {"role": "assistant", "content": "", "tool_calls": calls}
             with contextlib.suppress(UnusableError):

@@ -74,11 +74,11 @@ def conversation_of(record: dict[str, Any], column: str | None, note: Note) -> C
         raise UnusableError("chat_template_kwargs that are not an object")
     tools = parsed(fields.get("tools"), "tools")
     if listed == ["conversations"] and isinstance(tools, list):  # ShareGPT's are bare, like its calls.
-        tools = [_as_function(tool) if "name" in by_name(tool) else tool for tool in tools]
+        tools = [as_function(tool) if "name" in by_name(tool) else tool for tool in tools]
     return Conversation(messages, settings | {"tools": tools or None})
 
 
-def _as_function(function: Any) -> dict[str, Any]:
+def as_function(function: Any) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
@@ -101,7 +101,7 @@ def _message(turn: Any) -> Message:
     content = rest.pop("content", rest.pop("value", None))
     calls = parsed(content, "a call") if name == "function_call" else rest.pop("function_call", None)
     if calls:
-        rest["tool_calls"] = list(map(_as_function, calls if isinstance(calls, list) else [calls]))
+        rest["tool_calls"] = list(map(as_function, calls if isinstance(calls, list) else [calls]))
         content = None if name == "function_call" else content
     if content is None and "tool_calls" not in rest:
         raise UnusableError("a turn with no content")

@@ -145,6 +145,8 @@ def length_for(lengths: np.ndarray, least: int, most: int) -> int:
     needed = int(max(usual, np.quantile(lengths, 0.99, method="higher")))
     shortest = max(least, min(1 << (needed - 1).bit_length(), most))
     limit = min(4 * shortest, 2 * _USUAL_LENGTH, most, int(lengths.sum()) // _FEWEST_SEQUENCES)
+    if limit < shortest:
+        return shortest
     sample = lengths[:: 1 + len(lengths) // 2000]
     sample = sample[sample <= shortest]
 
@@ -155,8 +157,6 @@ def length_for(lengths: np.ndarray, least: int, most: int) -> int:
     nearest = range(shortest, max(shortest, min(limit, _USUAL_LENGTH)) + 1, 128)
     fitting = int(lengths.max(initial=least, where=lengths <= shortest))
     shorter, longer = range(shortest - 128, fitting - 1, -128), range(nearest[-1] + 128, limit + 1, 128)
-    if limit < shortest:
-        return shortest
     full = (length for length in (*nearest, *shorter, *longer) if fill(length) >= _FULL)
     return next(full, None) or max((*nearest, *shorter), key=lambda length: round(fill(length), 2))
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from galore_fp8.data.cache import Cache
 from galore_fp8.data.chat import Rendered
-from galore_fp8.data.conversation import UnusableError
+from galore_fp8.data.conversation import Note, UnusableError
 from galore_fp8.data.records import MASK_COLUMNS, by_name
 from galore_fp8.data.sources import Source
 from galore_fp8.kernels.layers.cross_entropy import IGNORED
@@ -127,7 +127,7 @@ def has_masks(source: Source) -> bool:
 
 
 def encode_ids(
-    column: str | None, vocab_size: int, record: dict[str, Any], _: Callable[[str], None] | None = None
+    column: str | None, vocab_size: int, record: dict[str, Any], _: Note | None = None
 ) -> tuple[Rendered, Any]:
     """A record's ids without their padding, and which of them count."""
     fields = by_name(record)

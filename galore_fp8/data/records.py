@@ -108,9 +108,8 @@ def _text_column(rows: list[dict[str, Any]], wanted: str | None, where: str) -> 
         strings = [name for name in names if 2 * sum(map(is_words, values[name])) > len(values[name])]
         if len(strings) == 1 and _chars(texts := values[strings[0]]) > nested_chars:
             matches = strings if len(names) == 1 or any(map(_is_prose, map(str, texts))) else []
-        folded = by_name(dict.fromkeys(names)).keys()
-        asks = by_name(dict.fromkeys(matches or names)).keys() & _QUESTIONS
-        if asks and folded & _ANSWERS:  # Answers that are numbers would be left behind.
+        asks = any(called(matches or names, name) for name in _QUESTIONS)
+        if asks and any(called(names, name) for name in _ANSWERS):  # Numeric answers would be left behind.
             raise ValueError(
                 f"{where}: {names} look like questions and their answers; call those columns prompt and "
                 "completion to train on chats, or set data.text_column to train on one as text"

@@ -292,6 +292,11 @@ def test_what_is_left_out_is_counted_with_its_first_line_in_every_run(read, capl
         ([{"instruction": " ", "output": "a"}], {}, "nothing to train on.*no prompt"),
         ([{"instruction": "a", "output": "b", "history": 3}], {}, "a history that is not pairs"),
         ([{"messages": SIMPLE}], {"seq_len": 8}, "longer than seq_len=8.*line 1.*Nothing is left"),
+        (
+            [{"messages": repr(SIMPLE).replace("'a whale'", "array([])")}],
+            {},
+            "a conversation in text that is not JSON",
+        ),
         ([{"messages": calling("{city")}], {}, "a call's arguments in text that is not JSON"),
         ([{"prompt": "What is one less one?", "response": "0"}], {}, "questions and their answers"),
         ([{"Instruction": "Add one to one.", "Answer": 2}], {}, "questions and their answers"),
