@@ -1,5 +1,6 @@
 import importlib.util
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch
 from galore_fp8.cli.bench import plan_jobs
 from galore_fp8.cli.main import main
 from galore_fp8.tools.bench.timing import speed
-from galore_fp8.tools.bench.training import ours, peers, results
+from galore_fp8.tools.bench.training import ours, peers, results, torchao_experts
 from galore_fp8.tools.bench.training.jobs import CONTENDERS, WORKLOADS, Job, measure_jobs
 from galore_fp8.tools.bench.training.profile import breakdown
 from galore_fp8.training.build import build, model_config, outline_model
@@ -138,6 +139,29 @@ def test_the_peer_of_a_mixture_trains_every_weight_on_grouped_gemms(monkeypatch)
     shares = [group["share"] for group in groups if any(param is router for param in group["params"])]
     assert shares == [trainer.config.optim.router_scale]
     assert not any(map(torch.equal, before, trainer.model.parameters()))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 37])
+def test_the_padding_for_torchao_leaves_a_mixture_and_its_gradients_as_they_are(tokens):
+    torch.manual_seed(tokens)
+    shapes = [(tokens, 8), (tokens, 2), (5, 12, 8), (5, 8, 6)]
+    x, weights, gate_up, down = leaves = [
+        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes
+    ]
+    chosen = torch.rand(tokens, 4).topk(2).indices  # The last expert is idle.
+
+    def product(rows, weight, ends):
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        assert all(size > 0 and size % 16 == 0 for size in sizes)
+        return torch.cat([part @ w.T for part, w in zip(rows.split(sizes), weight, strict=True)])
+
+    found = torchao_experts.mix(
+        SimpleNamespace(gate_up_proj=gate_up, down_proj=down), x, chosen, weights, product
+    )
+    gate, up = torch.einsum("td,tkwd->tkw", x, gate_up[chosen]).chunk(2, 2)
+    expected = torch.einsum("tkw,tkdw,tk->td", gate * gate.sigmoid() * up, down[chosen], weights)
+    grad = torch.randn_like(x)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, leaves, grad)] for y in (found, expected)))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

@@ -59,6 +59,8 @@ class Job(NamedTuple):
 _SFT = "optim=adamw optim.lr=2e-5 train.micro_batch_size=1"
 # With Adafactor's they hold two, and with 16-bit state two thirds of one.
 _EVERY_THIRD = "model.activation_checkpointing=true model.checkpoint_span=3"
+# Beside moe_7b's weights, gradients and state, 80 GB hold the activations of few sequences.
+_MIXTURE = "optim=adamw train.micro_batch_size=4"
 _QLORA = "optim=adamw model.dtype=bf16 model.activation_checkpointing=true"
 # In the order of measuring. A process that waits holds a little GPU memory, so the hungry peers come last.
 CONTENDERS = {
@@ -71,10 +73,8 @@ CONTENDERS = {
     "compiled": Contender("compiled BF16, AdamW", "optim=adamw", "peers"),
     "torchao": Contender("torchao FP8 tensorwise, AdamW", "optim=adamw", "peers"),
     "torchao_muon": Contender("torchao FP8 tensorwise, Muon", "optim=muon", "peers"),
-    # Beside moe_7b's weights, gradients and state, 80 GB hold the activations of few sequences.
-    "grouped": Contender(
-        "compiled BF16, grouped GEMMs, AdamW", "optim=adamw train.micro_batch_size=4", "peers"
-    ),
+    "grouped": Contender("compiled BF16, grouped GEMMs, AdamW", _MIXTURE, "peers"),
+    "torchao_experts": Contender("torchao FP8 rowwise experts, AdamW", _MIXTURE, "peers"),
     "qlora": Contender("Liger, QLoRA", _QLORA, "peers", trains_all_weights=False),
     "trl_lora": Contender("TRL, Liger, LoRA", _SFT, "sft_peers", trains_all_weights=False),
     "trl_adafactor": Contender("TRL, Liger, Adafactor", f"{_SFT} train.micro_batch_size=2", "sft_peers"),
@@ -82,7 +82,8 @@ CONTENDERS = {
     "trl_adamw_fp8": Contender("TRL, Liger, AdamW with FP8 state", _SFT, "sft_peers"),
     "trl_adamw": Contender("TRL, Liger, AdamW", f"{_SFT} {_EVERY_THIRD}", "sft_peers"),
 }
-_PRETRAINING = tuple(name for name in CONTENDERS if not name.startswith(("grouped", "qlora", "trl_")))
+_MIXING = ("grouped", "torchao_experts")
+_PRETRAINING = tuple(name for name in CONTENDERS if not name.startswith((*_MIXING, "qlora", "trl_")))
 _FINE_TUNING = tuple(name for name in CONTENDERS if name.startswith("trl_"))
 _RACING = ("default", "muon", "compiled", "torchao_muon")
 
@@ -104,7 +105,7 @@ WORKLOADS = {
     "8b_chats": Workload(f"{_CHATS} {_WHOLE_CARD}", ("default", *_FINE_TUNING)),
     "8b_chats_40gb": Workload(f"{_CHATS} train.memory_limit_gib=40", ("default",)),
     "8b_32k": Workload(f"{_LONG} {_WHOLE_CARD}", ("default",)),
-    "moe_7b": Workload(f"{_MOE} {_WHOLE_CARD}", ("default", "grouped")),
+    "moe_7b": Workload(f"{_MOE} {_WHOLE_CARD}", ("default", *_MIXING)),
     "moe_7b_42gb": Workload(f"{_MOE} optim.expert_rank=256 train.memory_limit_gib=42", ("default",)),
     "moe_30b": Workload("experiment=30b_a3b_80gb", ("default",)),
     "60m": Workload(f"model=llama_60m {_SHORT}", ("default", "bf16")),

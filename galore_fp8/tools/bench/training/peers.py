@@ -19,6 +19,7 @@ from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.lora import deepened_in_4_bits, with_adapters
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
+from galore_fp8.tools.bench.training import torchao_experts
 from galore_fp8.tools.bench.training.jobs import Job, check_unrepeated
 from galore_fp8.training.build import learning_rate, model_config, start_world
 from galore_fp8.training.corpus import fit_to_data, load_data
@@ -171,7 +172,11 @@ def _model(name: str, sizes: dict[str, Any], device: torch.device, dtype: torch.
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{sizes['model_type']}")()
     config = transformers.AutoConfig.for_model(**sizes, use_cache=False)
-    experts = {"experts_implementation": "grouped_mm"} if "num_experts" in sizes else {}
+    experts = {}
+    if "num_experts" in sizes:
+        experts["experts_implementation"] = (
+            torchao_experts.register() if name == "torchao_experts" else "grouped_mm"
+        )
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **experts)
     if name.startswith("torchao"):
