@@ -20,6 +20,10 @@ from galore_fp8.ops.head import embed, head_loss
 from galore_fp8.ops.operands import compute_dtype
 from galore_fp8.ops.weight import Role, Weight
 
+# A wider model's head starts smaller. The embedding's first steps line up with the head's rows, and so move
+# the logits by the width times the head's size: at full size, the loss of Qwen3 32B's shape jumps.
+_FULL_HEAD_WIDTH = 2048
+
 
 class Backbone(nn.Module):
     """Holds the parameters that transformers names `model.*`."""
@@ -165,7 +169,10 @@ class Decoder(nn.Module):
             generator = torch.Generator(values.device).manual_seed(
                 zlib.crc32(f"{seed} {weight.name}".encode())
             )
-            weight.fill(values.normal_(0, self.config.initializer_range, generator=generator))
+            std = self.config.initializer_range
+            if weight.role is Role.HEAD:
+                std *= min(1, _FULL_HEAD_WIDTH / self.config.hidden_size) ** 2
+            weight.fill(values.normal_(0, std, generator=generator))
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         """torch's would make new Parameter objects, and so lose ties and shards."""

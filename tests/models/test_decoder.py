@@ -293,6 +293,17 @@ def test_watching_for_underflow_changes_no_gradient():
     assert all(torch.equal(watched[name], value) for name, value in plain.items())
 
 
+@pytest.mark.parametrize(
+    ("width", "tied", "head"), [(2048, False, 0.02), (4096, False, 0.005), (4096, True, 0.02)]
+)
+def test_only_a_wide_models_own_head_starts_smaller(width, tied, head):
+    sizes = {"hidden_size": width, "head_dim": 16, "num_hidden_layers": 1, "tie_word_embeddings": tied}
+    model = Decoder(dataclasses.replace(CONFIG, initializer_range=0.02, **sizes))
+    for weight in model.weights():
+        expected = head if weight.param is model.lm_head.weight else 0.02
+        assert weight.param.dim() == 1 or weight.param.std().item() == pytest.approx(expected, rel=0.02)
+
+
 def test_a_model_built_on_meta_keeps_its_tie_and_its_seeded_values():
     config = dataclasses.replace(CONFIG, tie_word_embeddings=True)
     with torch.device("meta"):
