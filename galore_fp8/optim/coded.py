@@ -21,8 +21,9 @@ from galore_fp8.optim.rules.rule import Step, derive_seed
 
 # The suffix is the format's version: a state saved in another one fails to load by name.
 DRIFT_CODES, DRIFT_SCALES = "drift_codes_v1", "drift_scales_v1"
-# How much of the updates exists at full size at a time, unless one matrix is larger.
-SCRATCH_ELEMENTS = 2**24
+# How much of the updates exists at full size at a time, unless one matrix is larger. Experts are so many
+# that in small parts the GPU would wait for the host.
+_SCRATCH_ELEMENTS, _SCRATCH_OF_A_STACK = 2**24, 2**27
 
 
 def update_codes(
@@ -96,8 +97,13 @@ def _lasting_seeds(step: Step, part: slice, *period: int) -> Seeds | None:
     return step.seeds and Seeds(derive_seed(step.group["seed"], *period), step.seeds.streams[part])
 
 
+def scratch_length(elements: int, is_stack: bool) -> int:
+    """How many matrices of so many `elements` are updated together."""
+    return max(1, (_SCRATCH_OF_A_STACK if is_stack else _SCRATCH_ELEMENTS) // elements)
+
+
 def scratch_parts(weights: CodedMatrices) -> Iterator[slice]:
-    length = max(1, SCRATCH_ELEMENTS // weights[0].shape.numel())
+    length = scratch_length(weights[0].shape.numel(), isinstance(weights, CodedMatrix))
     return (slice(start, start + length) for start in range(0, len(weights), length))
 
 

@@ -19,6 +19,7 @@ from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.kernels.stacks import Matrices
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
+from galore_fp8.kernels.update.normalize import rescale
 from galore_fp8.ops.weight import Stripe, Subspace, Weight
 from galore_fp8.optim.bases import FAST_SOLVES, Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket, Slot, size_of
@@ -191,9 +192,10 @@ class MatrixBucket(Bucket[Matrix]):
         """How many matrices step at once. Their factors may be copied, so a chunk has a bounded size."""
         # By the whole weight's sizes: the ranks must agree, however unevenly they are cut.
         elements = max(self.slots[0].weight.shape[-2:]) * self.projection.width
-        # Whoever stores weights in 8 bits has more need of the memory than of the last of the speed.
-        room = RULES[self.group["rule"]].chunk_elements // (1 if self.slots[0].weight.coded is None else 3)
-        length = max(1, room // elements)
+        # Whoever stores weights in 8 bits has more need of the memory than of the last of the speed. But a
+        # stack of experts takes more for its refresh anyway.
+        is_frugal = self.slots[0].weight.coded is not None and self.slots[0].param.dim() == 2
+        length = max(1, RULES[self.group["rule"]].chunk_elements // (3 if is_frugal else 1) // elements)
         return length if self.team is None else round_up(length, self.team.size)
 
     def project_in_backward(self) -> None:
@@ -288,7 +290,8 @@ class MatrixBucket(Bucket[Matrix]):
 
         rows, columns = projection.moment_shape
         if group["carry_moments"]:
-            self._carry(span, grads[:, :rows, :columns], step)
+            with self._matmul_precision():
+                self._carry(span, grads[:, :rows, :columns], step)
         self._find_direction(grads[:, :rows, :columns], span, step)
 
         params, step_size = self._params(span), step.rate * factor
@@ -317,7 +320,7 @@ class MatrixBucket(Bucket[Matrix]):
         idle = is_idle(grads) if self.may_idle and self._rule().runs else None
         self._rule().direction(grads, span, step)
         if idle is not None:
-            grads.masked_fill_(idle, 0)
+            rescale(grads, grads, (~idle[:, 0]).float().repeat(1, grads.shape[1]))
 
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step

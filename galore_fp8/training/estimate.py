@@ -16,7 +16,7 @@ from galore_fp8.models.block import Block
 from galore_fp8.models.families import has_qk_norm
 from galore_fp8.ops.head import GRADIENT_ROWS, chunk_rows
 from galore_fp8.ops.weight import Role, Weight
-from galore_fp8.optim.coded import SCRATCH_ELEMENTS
+from galore_fp8.optim.coded import scratch_length
 from galore_fp8.optim.experts import ExpertBucket
 from galore_fp8.optim.galore import MatrixBucket
 from galore_fp8.optim.projection import Projection
@@ -136,31 +136,30 @@ def _usage(sizes: Sizes) -> Usage:
         for need in (_refresh_workspace, _rule_workspace, _coding_workspace)
     ]
     optimizer = {"optimizer's workspace": max(needs, default=0)}
-    optim, cohort, phases = config.optim, 0, []
+    optim, cohorts, phases = config.optim, 0, []
     if optim.projected and optim.rank != "full":
-        cohort = _full_gradients(sizes, min(optim.cohorts, optim.update_proj_gap))
-        first = _full_gradients(sizes, first_bases_passes(config, model))
+        cohorts = min(optim.cohorts, optim.update_proj_gap)
         before_first_step = {part: held[part] for part in ("weights", "gradients", "bases")}
-        phases += _refreshing(sizes, before_first_step, first, passing, optimizer)
+        phases += _refreshing(sizes, before_first_step, first_bases_passes(config, model), passing, optimizer)
     if prefers_graph(config, model.hidden_size):
         # The graphs keep their memory while anything else runs, unless a cap makes them yield to evaluation.
-        held |= passing | {_FULL_GRADIENTS: cohort}
+        held |= passing | {_FULL_GRADIENTS: _full_gradients(sizes, cohorts)}
         phases.append(held | optimizer)
         if config.train.memory_limit_gib is None:
             phases.append(held | {"evaluation": _evaluation(sizes)})
     else:
-        phases += _refreshing(sizes, held, cohort, passing, optimizer)
+        phases += _refreshing(sizes, held, cohorts, passing, optimizer)
     peak = max(phases, key=lambda parts: sum(parts.values()))
     return {part: size for part, size in peak.items() if size} | {"cuBLAS and allocator": OVERHEAD}
 
 
-def _refreshing(sizes: Sizes, held: Usage, gradients: int, passing: Usage, optimizer: Usage) -> list[Usage]:
-    """The phases of a step that forms `gradients` bytes of full gradients."""
-    full = {_FULL_GRADIENTS: gradients}
+def _refreshing(sizes: Sizes, held: Usage, parts: int, passing: Usage, optimizer: Usage) -> list[Usage]:
+    """The phases of a step that forms the full gradients of one of so many `parts` of the model, if any."""
+    full = {_FULL_GRADIENTS: _full_gradients(sizes, parts)}
     if sizes.config.train.micro_batches(1) > 1:
         return [held | passing | full, held | full | optimizer]
-    # In a lone micro-batch they appear only as the activations go.
-    late = passing | {"activations": 0}
+    # In a lone micro-batch they appear as that part's activations go. The top part leaves all the others'.
+    late = passing | {"activations": round(passing["activations"] * (1 - 1 / max(parts, 1)))}
     return [held | passing, held | late | full, held | full | optimizer]
 
 
@@ -168,7 +167,7 @@ def _full_gradients(sizes: Sizes, parts: int) -> int:
     """Of the largest of `parts` runs of consecutive matrices."""
     matrices, parts = sizes.matrices, min(parts, len(sizes.matrices))
     runs = groupby(enumerate(matrices), lambda entry: entry[0] * parts // len(matrices))
-    return sizes.weight * max(sum(size for _, size in run) for _, run in runs)
+    return sizes.weight * max(sum(size for _, size in run) for _, run in runs) if parts else 0
 
 
 def _forward_backward(sizes: Sizes) -> Usage:
@@ -307,9 +306,12 @@ def _coding_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:
     if bucket.slots[0].weight.coded is None or projection.side == "none":
         return 0
     elements = projection.rows * projection.columns
+    is_stack = isinstance(bucket, ExpertBucket)
+    scratch = elements * min(chunk, scratch_length(elements, is_stack))
     if bucket.keeps_drift:
-        return 2 * sizes.weight * (elements + chunk * math.prod(projection.moment_shape))
-    return sizes.weight * elements * max(1, min(chunk, SCRATCH_ELEMENTS // elements))
+        sums = chunk * math.prod(projection.moment_shape)
+        return 2 * sizes.weight * ((scratch if is_stack else elements) + sums)
+    return sizes.weight * scratch
 
 
 def _rule_workspace(sizes: Sizes, bucket: MatrixBucket) -> int:

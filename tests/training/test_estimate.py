@@ -13,8 +13,8 @@ from galore_fp8.training.step import Stepper
 from tests.support.optimizers import ADAM, RESIDUAL, STRIPES
 from tests.support.runs import planned
 
-# Eight cohorts in a gap of 16, so the third step refreshes.
-BASE = "model=llama_60m model.num_hidden_layers=4 data=random data.path=random:4096 optim.update_proj_gap=16"
+# A gap of 4, so that five steps refresh every cohort.
+BASE = "model=llama_60m model.num_hidden_layers=4 data=random data.path=random:4096 optim.update_proj_gap=4"
 BATCH = "train.seq_len=256 train.micro_batch_size=16"
 EXPERTS = "model.model_type=qwen3_moe model.num_experts=16 model.num_experts_per_tok=4"
 EXPERTS += " model.moe_intermediate_size=256"
@@ -31,6 +31,7 @@ CASES = [
     "model.dtype=8bit optim.moments=8bit optim.lean=true optim.track_drift=true train.reuse_weights=false",
     f"{ADAM} model.activation_checkpointing=true optim.moments=8bit train.reuse_weights=false",
     f"{EXPERTS} model.dtype=bf16",
+    f"{EXPERTS} model.dtype=bf16 model.num_hidden_layers=8 model.num_experts=64 optim.expert_rank=8",
     f"{EXPERTS} model.dtype=8bit model.activation_checkpointing=true train.reuse_weights=false",
 ]
 
@@ -40,9 +41,9 @@ def total(*overrides):
     return sum(estimate(config, model_without_data(config)).values())
 
 
-def train_three_steps(config):
+def train_over_a_gap(config):
     stepper = Stepper(build(config))
-    for step in (1, 2, 3):
+    for step in range(1, 6):
         stepper(step)
 
 
@@ -54,7 +55,7 @@ def test_it_is_within_a_tenth_of_what_the_trainer_allocates(case):
 
     overrides = f"{BASE} {BATCH} {case} train.cuda_graph=false".split()
     with dry_run() as allocations:
-        train_three_steps(load_config(overrides))
+        train_over_a_gap(load_config(overrides))
     assert total(*overrides) - OVERHEAD == pytest.approx(allocations.peak, rel=0.1)
 
 
@@ -66,7 +67,7 @@ def test_it_is_within_a_tenth_of_what_the_gpu_reserves(graph):
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    train_three_steps(load_config(overrides))
+    train_over_a_gap(load_config(overrides))
     assert total(*overrides) == pytest.approx(torch.cuda.max_memory_reserved() - before, rel=0.1)
 
 
@@ -98,7 +99,15 @@ def test_the_24_gb_preset_fits_its_budget(overrides, gib):
 
 
 @pytest.mark.parametrize(
-    ("experiment", "gib"), [("7b_16gb", 15), ("7b_12gb", 11), ("32b_80gb", 76), ("70b_h200", 136)]
+    ("experiment", "gib"),
+    [
+        ("7b_16gb", 15),
+        ("7b_12gb", 11),
+        ("32b_80gb", 76),
+        ("70b_h200", 136),
+        ("moe_7b_42gb", 42.5),
+        ("30b_a3b_80gb", 76),
+    ],
 )
 def test_the_8_bit_experiments_fit_their_budgets(experiment, gib):
     assert total(f"experiment={experiment}") < gib * 2**30
