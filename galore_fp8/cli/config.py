@@ -44,7 +44,7 @@ PRESETS = {
     "precision": "fp8 bf16 fp32",
     "parallel": "ddp fsdp",
     "logger": "wandb none",
-    "experiment": "bench_1b bench_7b 7b_24gb 7b_16gb 7b_12gb 32b_80gb 70b_h200 30b_a3b_80gb "
+    "experiment": "bench_1b bench_7b 7b_24gb 7b_16gb 7b_12gb 32b_80gb 70b_h200 moe_7b_42gb 30b_a3b_80gb "
     "quality_60m quality_1024 quality_2048 c4_60m c4_130m c4_350m c4_1b c4_7b",
 }
 

@@ -19,6 +19,7 @@ from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
 from galore_fp8.kernels.layers.swiglu import swiglu_backward
+from galore_fp8.kernels.update.normalize import rescale
 from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup
 from galore_fp8.ops.operands import restore, save
 
@@ -96,7 +97,7 @@ class NormedHeads(RotatedHeads):
             gradients[id(weight)] = norm_and_rotate_backward(
                 grads[i], columns_of(joined, i), weight, eps, self.rotary, columns_of(plain, i)
             )
-        columns_of(plain, 2).copy_(grads[2])
+        rescale(grads[2].contiguous()[None], columns_of(plain, 2)[None])  # a copy, in half of torch's time
         grad_joined = self.first.prepare(plain, self.first.gradient_forms())
         gradients |= self.first.weight_gradients(grad_joined, Kept(*saved))
         return self.first.input_gradient(grad_joined)

@@ -105,8 +105,11 @@ class LinearGroup:
         """`swiglu` of the output."""
         rows = x.by_rows()
         is_plain = self.dtype == torch.bfloat16 and not self._biases and self._underflow is None
-        if is_plain and keep_in_fp8 and wanted == Form.ROWS and fuses_with_product(rows, self.starts[-1]):
-            return swiglu_of_product(cast(Quantized, rows), cast(Quantized, self._stacked(Form.ROWS)))
+        if is_plain and keep_in_fp8 and wanted == Form.ROWS:
+            experts = 1 if self.groups is None else len(self.groups) - 1
+            if fuses_with_product(rows, self.starts[-1], experts):
+                weights = cast(Quantized, self._stacked(Form.ROWS))
+                return swiglu_of_product(cast(Quantized, rows), weights, self.groups)
         return swiglu(self.output(x), wanted, keep_in_fp8)
 
     def columns_of(self, joined: Tensor, index: int) -> Tensor:
@@ -183,7 +186,10 @@ class LinearGroup:
         if isinstance(rows, Quantized) and (stripes := _alike_stripes(sinks)):
             starts = [stripe.start for stripe in stripes]
             return widen(onto([stripe.basis for stripe in stripes]), rows, starts, stripes[0].width)
-        return self.prepare(onto(_bases(sinks, form)), Form.COLUMNS).by_columns()
+        # As Xᵀ is, a fused op's Zᵀ is the second operand of its GEMM, which reads square blocks faster.
+        is_square = form == Form.ROWS and source is None and not any(sink.stripe for sink in sinks)
+        blocks = Form.SQUARE if is_square else Form.NONE
+        return self.prepare(onto(_bases(sinks, form)), Form.COLUMNS | blocks).by_columns()
 
 
 def _bases(sinks: list[Subspace], form: Form) -> list[Tensor]:

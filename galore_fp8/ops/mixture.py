@@ -18,7 +18,7 @@ from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
 from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.kernels.layers.routing import Route, combine_rows, gather_tokens, plan_route
-from galore_fp8.kernels.layers.swiglu import dot_with_inner, swiglu, swiglu_backward
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from galore_fp8.kernels.product.matmul import matmul
 from galore_fp8.ops.block import fused_input_forms
 from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup, is_accumulated
@@ -104,10 +104,9 @@ class _Mixture(torch.autograd.Function):
         """The result is empty: the caller fills it, from the SwiGLU that is handed over."""
         gate_up, down = gemms
         rows = gather_tokens(x, route, gate_up.input_forms(columns=False))
-        projected, gates = gate_up.keep(rows, inputs=False).projected, gate_up.output(rows)
+        projected = gate_up.keep(rows, inputs=False).projected
+        inner, kept = _gated(rows, gate_up, down)
         del rows
-        inner, kept = _swiglu(gates, down)
-        del gates
         ctx.gemms, ctx.in_place = gemms, in_place
         save(ctx, x, weights, projected, down.keep(inner, inputs=False).projected, kept, *route)
         hand_over(inner)
@@ -150,24 +149,25 @@ class _Mixture(torch.autograd.Function):
 # The SwiGLU kernels take whole blocks. Experts of another width go through padded, unquantized copies.
 
 
-def _swiglu(gates: Tensor, down: LinearGroup) -> tuple[Forms, Operand]:
-    wanted, keep_in_fp8, width = down.input_forms(columns=False), down.fp8 and down.trains, down.width
+def _gated(rows: Forms, gate_up: LinearGroup, down: LinearGroup) -> tuple[Forms, Operand]:
+    wanted, width = down.input_forms(columns=False), down.width
     if width % BLOCK == 0:
-        return swiglu(gates, wanted, keep_in_fp8)
-    inner, kept = swiglu(_padded(gates, width), Form.PLAIN, False)
+        return gate_up.gated_output(rows, wanted, down.fp8 and down.trains)
+    inner, kept = swiglu(_padded(gate_up.output(rows), width), Form.PLAIN, False)
     return down.prepare(_unpadded(inner, width), wanted), kept
 
 
 def _swiglu_backward(
     grad_inner: Tensor, gates: Operand, gate_up: LinearGroup, down: LinearGroup
 ) -> tuple[Forms, Forms, Tensor]:
-    """The gradient of the gates, inner again, and the rows' `dot_with_inner`."""
+    """The gradient of the gates, inner again, and each row's product of `grad_inner` with inner."""
     wanted, inner_wanted, width = gate_up.gradient_forms(), fused_input_forms(down, rows=False), down.width
+    dots = grad_inner.new_empty(len(grad_inner), dtype=torch.float32)
     if width % BLOCK == 0:
-        return *swiglu_backward(grad_inner, gates, wanted, inner_wanted), dot_with_inner(grad_inner, gates)
-    grad_inner = _padded(grad_inner, width)
-    grad, inner = (_unpadded(x, width) for x in swiglu_backward(grad_inner, gates, Form.PLAIN, Form.PLAIN))
-    return gate_up.prepare(grad, wanted), down.prepare(inner, inner_wanted), dot_with_inner(grad_inner, gates)
+        return *swiglu_backward(grad_inner, gates, wanted, inner_wanted, dots), dots
+    padded = swiglu_backward(_padded(grad_inner, width), gates, Form.PLAIN, Form.PLAIN, dots)
+    grad, inner = (_unpadded(x, width) for x in padded)
+    return gate_up.prepare(grad, wanted), down.prepare(inner, inner_wanted), dots
 
 
 def _padded(x: Tensor, width: int) -> Tensor:

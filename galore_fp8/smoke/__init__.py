@@ -69,6 +69,7 @@ _FP8_CHECKS = [
     Check("grouped gemm, masked", "gemm", gemms.masked),
     Check("grouped weight gradient", "gemm", gemms.grouped_gradient),
     Check("experts' gemms", "gemm", _fp8_expert_gemms),
+    Check("experts' gemm with swiglu", "gemm", experts.gated_product),
 ]
 _OTHER_CHECKS = [
     Check("rms norm", "elementwise", layers.norm, True),
@@ -134,6 +135,7 @@ def preflight(model_config: Architecture, precision: str, device: torch.device, 
     if model_config.num_experts:
         products = _fp8_expert_gemms if fp8 else _plain_expert_gemms
         needed |= dict.fromkeys((experts.router, experts.gather, experts.combine, products), True)
+        needed[experts.gated_product] = fp8
     for check in checks(fp8):
         if not (check.essential or needed.get(check.probe)):
             continue

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from galore_fp8.kernels.dispatch import Tier, tier
 from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
-from galore_fp8.kernels.fp8.quantize import forms_of
+from galore_fp8.kernels.fp8.quantize import forms_of, quantize
 from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK, Quantized, dequantize
 from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.layers.routing import Route, combine_rows, gather_tokens, plan_route
-from galore_fp8.kernels.layers.swiglu import dot_with_inner
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward, swiglu_of_product
 from galore_fp8.kernels.product.operands import fp32_product
 from galore_fp8.ops.mixture import router_logits
 from galore_fp8.ops.operands import add_product, product
@@ -53,16 +54,20 @@ def combine(s: Inputs) -> Probe:
     route, weights, width = _route(s), s.normal(s.tokens, TOP_K).float(), round_up(s.inner, BLOCK)
     rows, grad_inner, plain = (s.normal(len(route.sources), n) for n in (s.width, width, 2 * width))
     gate_up = forms_of(plain, Form.ROWS).by_rows() if s.fp8 else plain
+    dots = rows.new_empty(2, len(rows), dtype=torch.float32)
 
     def call() -> tuple[Tensor, ...]:
-        return (
-            combine_rows(rows, route, weights),
-            combine_rows(rows, route),
-            dot_with_inner(grad_inner, gate_up),
-        )
+        # On Hopper, one form alone comes from another kernel.
+        for wanted, out in zip((s.forms, s.forms & ~Form.COLUMNS), dots, strict=True):
+            swiglu_backward(grad_inner, gate_up, wanted, Form.NONE, out)
+        return combine_rows(rows, route, weights), combine_rows(rows, route), *dots
 
     chosen, (gate, up) = rows[route.places].float(), _values(gate_up).chunk(2, 1)
-    exact = [(chosen * weights[..., None]).sum(1), chosen.sum(1), (grad_inner * F.silu(gate) * up).sum(1)]
+    exact = [
+        (chosen * weights[..., None]).sum(1),
+        chosen.sum(1),
+        *[(grad_inner * F.silu(gate) * up).sum(1)] * 2,
+    ]
     return Probe(rows.shape, call, list(zip(call(), exact, strict=True)), BF16_ERROR)
 
 
@@ -87,6 +92,26 @@ def products(s: Inputs, fp8: bool) -> Probe:
         return product(factors[0], factors[1], x.dtype, groups=route.offsets)
 
     return Probe((len(x), *stack.shape), call, [(call(), exact), (total, exact_total)], BF16_ERROR)
+
+
+def gated_product(s: Inputs) -> Probe:
+    """The gate and up GEMM with its SwiGLU, which on Hopper are one kernel."""
+    route, width = _route(s), round_up(s.inner, BLOCK)
+    rows = quantize(s.normal(len(route.sources), s.width))
+    weights = quantize(s.normal(EXPERTS, 2 * width, s.width) / s.width**0.5, SQUARE_BLOCK)
+
+    def call() -> tuple[Forms, Operand]:
+        if tier(s.device) == Tier.HOPPER:
+            return swiglu_of_product(rows, weights, route.offsets)
+        return swiglu(product(rows, weights, torch.bfloat16, groups=route.offsets), Form.ROWS, True)
+
+    spans = zip(pairwise(route.offsets.tolist()), dequantize(weights), strict=True)
+    exact = torch.cat([fp32_product(dequantize(rows)[first:last], w.T) for (first, last), w in spans])
+    (gate, up), (inner, kept) = exact.chunk(2, 1), call()
+    found = (_values(x)[: len(exact)] for x in (inner.by_rows(), kept))
+    return Probe(
+        (*rows.shape, width), call, list(zip(found, (F.silu(gate) * up, exact), strict=True)), s.forms_error
+    )
 
 
 def _route(s: Inputs) -> Route:

@@ -19,7 +19,7 @@ from galore_fp8.kernels.fp8.forms import (
     THIN_TILE,
     Forms,
     emit,
-    load_tile,
+    load_raw,
     store_squares,
     tile_columns,
     tile_rows,
@@ -32,6 +32,7 @@ from galore_fp8.kernels.relaunch import launch
 PEAK_CODE = 120.0
 # That of a block of zeros. An update divided by it stays within fp32.
 SMALLEST_SCALE = 2.0**-80
+_ROWS_TILE = {"ROWS": BLOCK, "num_warps": 4, "maxnreg": 168}  # three programs to an SM
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +110,7 @@ def decode_into(coded: CodedMatrix, out: Forms) -> None:
     if out.plain is not None:
         coded, out = coded.as_matrix(), Forms(out.plain.flatten(0, -2))
     count, height, width = (1, *coded.shape)[-3:]
-    options = dict(SQUARE_TILE if out.is_fp8 else THIN_TILE)
+    options = dict(SQUARE_TILE if out.columns else _ROWS_TILE if out.rows else THIN_TILE)
     rows = options.pop("ROWS")
     with on_device(coded.device):
         launch(
@@ -126,7 +127,10 @@ def decode_kernel(codes, scales, plain, rows, columns, height, width, ROWS: tl.c
     codes, scales = codes + batch * height * width, scales + batch * height * blocks
     row = row_block * ROWS + tile_rows(ROWS)
     scale = tl.load(scales + row * blocks + block, row < height, 0.0)
-    tile = load_tile(codes, width, row, tile_columns(block), height, width) * scale[:, None]
+    tile = load_raw(codes, width, row, tile_columns(block), height, width)
+    if columns is None:  # As the low bits of 1.5 × 2²³, codes become floats sooner than by a conversion.
+        tile = (tile.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    tile = tile.to(tl.float32) * scale[:, None]
     if plain is None:
         store_squares(tile, rows, columns, batch, row, row_block, block, False)
     else:

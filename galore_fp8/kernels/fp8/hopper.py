@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from galore_fp8.kernels.fp8.forms import Forms, block_scale, store_scales, store_square_scale, store_values
 from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK
+from galore_fp8.kernels.gemm.schedule import tile_at
 from galore_fp8.kernels.language import ceil_div
 from galore_fp8.kernels.relaunch import launch
 
@@ -41,6 +42,7 @@ def write_both_forms(
     *,
     registers: int,
     ahead: int = 1,
+    band: int | None = None,
 ) -> None:
     """Fill `outputs`, of one shape. All have `columns`, and those with `rows` come first.
 
@@ -50,6 +52,7 @@ def write_both_forms(
         compute: A Triton function of those tensors -> one fp32 strip for each output.
         registers: For each thread, which decides how many tiles an SM has in flight.
         ahead: How many of a tile's four strips are loaded before their turn.
+        band: Walk so many blocks of columns from top to bottom before the next, and not whole rows.
     """
     rows = tuple(forms.sinks()[1] for forms in outputs if forms.rows)
     columns = tuple(forms.sinks()[2] for forms in outputs)
@@ -59,7 +62,7 @@ def write_both_forms(
     if outputs[0].rows.block == SQUARE_BLOCK:
         kernel, arguments = quantize_squares_kernel, (inputs, *rows, *columns, width, load, compute)
     else:
-        kernel, arguments = both_forms_kernel, (inputs, rows, columns, width, load, compute, ahead)
+        kernel, arguments = both_forms_kernel, (inputs, rows, columns, width, load, compute, ahead, band)
     tiles = ceil_div(height, BLOCK) * ceil_div(width, BLOCK)
     launch(kernel, outputs[0].rows.data.device, tiles, *arguments, num_warps=8, maxnreg=registers)
 
@@ -97,12 +100,22 @@ def _name_in_profiles(variant: Any) -> str:
 
 @gluon.jit(repr=_name_in_profiles)
 def both_forms_kernel(
-    inputs, rows, columns, width, LOAD: gl.constexpr, COMPUTE: gl.constexpr, AHEAD: gl.constexpr
+    inputs,
+    rows,
+    columns,
+    width,
+    LOAD: gl.constexpr,
+    COMPUTE: gl.constexpr,
+    AHEAD: gl.constexpr,
+    BAND: gl.constexpr,
 ):
     parked = ()
     for _ in gl.static_range(len(columns)):
         parked += (gl.allocate_shared_memory(gl.bfloat16, [4, 32, 128], SWIZZLED),)
     row_block, block = _tile_of_program(width)
+    if BAND is not None:
+        blocks = gl.cdiv(width, 128)
+        block, row_block = tile_at(gl.program_id(0), blocks, gl.num_programs(0) // blocks, BAND)
     across = block * 128 + gl.arange(0, 128, gl.SliceLayout(0, STRIP))
 
     loaded = ()

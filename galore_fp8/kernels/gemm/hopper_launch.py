@@ -47,12 +47,18 @@ class Descriptor(TensorDescriptor):
 _plan = functools.cache(GemmPlan)
 
 
-def launch_gated(a: Quantized, b: Quantized, gate_up: Quantized, inner: Quantized, tiling: Tiling) -> None:
-    """`gate_up` = a bᵀ, and its SwiGLU `inner`. Both are fresh, with a scale for each row's 128 values."""
-    stacks = (Quantized(q.data[None], q.scale[None], q.block) for q in (a, b))
+def launch_gated(
+    a: Quantized, b: Quantized, offsets: Tensor | None, gate_up: Quantized, inner: Quantized, tiling: Tiling
+) -> None:
+    """`gate_up` = a bᵀ, and its SwiGLU `inner`. Both are fresh, with a scale for each row's 128 values.
+
+    Any `offsets` give each matrix of b its rows of a, in whole tiles.
+    """
+    a, b = (q if q.data.dim() == 3 else Quantized(q.data[None], q.scale[None], q.block) for q in (a, b))
     inner_map = _matrix_map(inner.data[None], len(inner.data), 64)
     pairs = (store_gated, inner_map, (gate_up.scale, inner.scale, inner.scale.stride(1)))
-    launch_hopper(Problem("dense", next(stacks), next(stacks), gate_up.data[None]), tiling, pairs)
+    problem = Problem("dense" if offsets is None else "offsets", a, b, gate_up.data[None], offsets)
+    launch_hopper(problem, tiling, pairs)
 
 
 def launch_hopper(problem: Problem, tiling: Tiling, pairs: Sequence[Any] = (None,) * 3) -> Launch | None:

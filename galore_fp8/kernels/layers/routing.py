@@ -22,10 +22,14 @@ from galore_fp8.kernels.fp8.forms import (
     tile_rows,
 )
 from galore_fp8.kernels.fp8.quantized import BLOCK
+from galore_fp8.kernels.gemm.schedule import tile_at
 from galore_fp8.kernels.language import ceil_div, tl, triton
 from galore_fp8.kernels.relaunch import launch
 
 _COMBINED_TILE = (4, 512)
+# Each token is read k times, far apart. Gathered a few blocks of columns at a time, it stays in L2 meanwhile.
+_BAND = 2
+_ROWS_TILE = THIN_TILE | {"ROWS": 32}
 
 
 class Route(NamedTuple):
@@ -73,7 +77,7 @@ def gather_tokens(x: Tensor, route: Route, wanted: Form, weights: Tensor | None 
     elif out.takes_hopper_kernel(x):
         from galore_fp8.kernels.fp8.hopper import write_both_forms  # Gluon has no stand-in to import
 
-        write_both_forms(_load_chosen, _weigh, inputs, [out], registers=80, ahead=2)
+        write_both_forms(_load_chosen, _weigh, inputs, [out], registers=80, ahead=2, band=_BAND)
         if out.plain is not None:
             _launch_gather(inputs, Forms(out.plain))
     else:
@@ -82,10 +86,10 @@ def gather_tokens(x: Tensor, route: Route, wanted: Form, weights: Tensor | None 
 
 
 def _launch_gather(inputs: tuple, out: Forms) -> None:
-    x, sources, options = *inputs[:2], dict(SQUARE_TILE if out.columns else THIN_TILE)
+    x, sources, options = *inputs[:2], dict(SQUARE_TILE if out.columns else _ROWS_TILE)
     rows = options.pop("ROWS")
     programs = len(sources) // rows * ceil_div(x.shape[1], BLOCK)
-    launch(gather_kernel, x.device, programs, inputs, *out.sinks(), rows, **options)
+    launch(gather_kernel, x.device, programs, inputs, *out.sinks(), rows, _BAND, **options)
 
 
 def combine_rows(
@@ -121,9 +125,9 @@ def _weigh(values, weight):
 
 
 @triton.jit
-def gather_kernel(inputs, plain, rows, columns, ROWS: tl.constexpr):
+def gather_kernel(inputs, plain, rows, columns, ROWS: tl.constexpr, BAND: tl.constexpr):
     blocks = tl.cdiv(inputs[3], 128)
-    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    block, row_block = tile_at(tl.program_id(0), blocks, tl.num_programs(0) // blocks, BAND)
     (tile,) = _weigh(*_load_chosen(inputs, row_block * ROWS + tile_rows(ROWS), block, tile_columns(block)))
     emit(tile, row_block, block, plain, rows, columns)
 

@@ -44,30 +44,38 @@ def swiglu(gate_up: Tensor, wanted: Form, keep_in_fp8: bool) -> tuple[Forms, Ope
     return inner, kept.rows or gate_up
 
 
-def fuses_with_product(x: Operand, N: int) -> bool:
+def fuses_with_product(x: Operand, N: int, groups: int = 1) -> bool:
     """Whether `swiglu_of_product` takes x and N rows of weights: where the GEMM alone would tile alike."""
     if not (isinstance(x, Quantized) and tier(x.data.device) == Tier.HOPPER and len(x.data)):
         return False
-    (M, K), processors = x.shape, free_multiprocessors(x.data.device)
-    is_whole = first_launch_rows(M, N, K, False, processors) == M
-    return is_whole and choose_tiling(M, N, K, 1, False, processors, True) == (_PAIRED, 1)
+    (M, K), processors, is_dense = x.shape, free_multiprocessors(x.data.device), groups == 1
+    is_whole = not is_dense or first_launch_rows(M, N, K, False, processors) == M
+    return is_whole and choose_tiling(M // groups, N, K, groups, False, processors, is_dense) == (_PAIRED, 1)
 
 
-def swiglu_of_product(x: Quantized, weights: Quantized) -> tuple[Forms, Quantized]:
-    """`swiglu` of the BF16 product `x @ weights.T`, with both results as FP8 rows, in one launch."""
+def swiglu_of_product(
+    x: Quantized, weights: Quantized, offsets: Tensor | None = None
+) -> tuple[Forms, Quantized]:
+    """`swiglu` of the BF16 product `x @ weights.T`, with both results as FP8 rows, in one launch.
+
+    A stack of `weights` comes with the `offsets` of a `Route`. Rows past the last are left unwritten.
+    """
     from galore_fp8.kernels.gemm.hopper_launch import launch_gated  # Gluon has no stand-in to import
 
-    height, width, device = x.shape[0], weights.shape[0], x.data.device
+    height, width, device = x.shape[0], weights.shape[-2], x.data.device
     gate_up, inner = (Quantized.empty((height, size), ROW_BLOCK, device) for size in (width, width // 2))
-    launch_gated(x, weights, gate_up, inner, _PAIRED)
+    launch_gated(x, weights, offsets, gate_up, inner, _PAIRED)
     return Forms(rows=inner), gate_up
 
 
 def swiglu_backward(
-    grad_inner: Tensor, gate_up: Operand, wanted: Form, inner_wanted: Form
+    grad_inner: Tensor, gate_up: Operand, wanted: Form, inner_wanted: Form, dots: Tensor | None = None
 ) -> tuple[Forms, Forms]:
-    """Returns the wanted forms of the gradient of `gate_up`, and those of inner, recomputed."""
-    width = grad_inner.shape[1]
+    """Returns the wanted forms of the gradient of `gate_up`, and those of inner, recomputed.
+
+    The fp32 `dots` [M] receive each row's product of `grad_inner` with inner: the gradient of a gain on it.
+    """
+    height, width = grad_inner.shape
     grad = Forms.empty(gate_up.shape, wanted, grad_inner)
     inner = Forms.empty(grad_inner.shape, inner_wanted, grad_inner)
     if not grad.takes_kernel(grad_inner.device):
@@ -78,6 +86,8 @@ def swiglu_backward(
             torch.cat([grad_inner * up * (sigmoid + silu * (1 - sigmoid)), grad_inner * silu], 1)
         )
         inner.fill_reference(silu * up)
+        if dots is not None:
+            torch.sum(grad_inner * (silu * up), 1, out=dots)
         return grad, inner
 
     inputs = _backward_inputs(grad_inner, gate_up)
@@ -85,23 +95,21 @@ def swiglu_backward(
         from galore_fp8.kernels.fp8.hopper import write_both_forms  # Gluon has no stand-in to import
 
         outputs = [grad.narrow(1, 0, width), grad.narrow(1, width, width), *([inner] if inner_wanted else [])]
-        write_both_forms(_load_for_backward, _swiglu_backward, inputs, outputs, registers=128)
+        if dots is None:
+            write_both_forms(_load_for_backward, _swiglu_backward, inputs, outputs, registers=128)
+        else:
+            terms = dots.new_empty(width // BLOCK, height)
+            write_both_forms(
+                _load_for_dots, _swiglu_backward_and_dots, (inputs, terms), outputs, registers=128
+            )
+            torch.sum(terms, 0, out=dots)
         if grad.plain is not None:
             _launch_backward(inputs, Forms(grad.plain), Forms())
     else:
         _launch_backward(inputs, grad, inner)
+        if dots is not None:
+            inner_dot_kernel[(ceil_div(height, THIN_TILE["ROWS"]),)](inputs, dots, **THIN_TILE)
     return grad, inner
-
-
-def dot_with_inner(grad_inner: Tensor, gate_up: Operand) -> Tensor:
-    """Each row's fp32 product of `grad_inner` with inner, recomputed: the gradient of a gain on that row."""
-    dots = grad_inner.new_empty(len(grad_inner), dtype=torch.float32)
-    if not Forms(rows=gate_up if isinstance(gate_up, Quantized) else None).takes_kernel(dots.device):
-        gate, up = _gate_and_up(gate_up)
-        return torch.sum(grad_inner * (F.silu(gate) * up), 1, out=dots)
-    inputs = _backward_inputs(grad_inner, gate_up)
-    inner_dot_kernel[(ceil_div(len(dots), THIN_TILE["ROWS"]),)](inputs, dots, **THIN_TILE)
-    return dots
 
 
 def _gate_and_up(gate_up: Operand) -> tuple[Tensor, ...]:
@@ -165,6 +173,19 @@ def _swiglu_backward(grad, gate, up, gate_scale, up_scale):
     grad, sigmoid = grad.to(tl.float32), _sigmoid(gate)
     silu = gate * sigmoid
     return grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu, silu * up
+
+
+@triton.jit
+def _load_for_dots(inputs, row, block, column):
+    height = inputs[0][1]
+    return _load_for_backward(inputs[0], row, block, column), inputs[1] + block * height + row, row < height
+
+
+@triton.jit
+def _swiglu_backward_and_dots(loaded, terms, inside):
+    results = _swiglu_backward(*loaded)
+    tl.store(terms, tl.sum(loaded[0].to(tl.float32) * results[2], 1), inside)
+    return results
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
 from galore_fp8.kernels.layers.routing import combine_rows, gather_tokens, plan_route
-from galore_fp8.kernels.layers.swiglu import dot_with_inner, swiglu, swiglu_backward
+from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward
 from tests.support.blockwise import operand
 from tests.support.offline import PORTABLE_ARCHITECTURES, compile_for, shuffles_stack_pointer, spilled_bytes
 
@@ -74,8 +74,10 @@ def test_the_experts_kernels_compile_without_spills(architecture):
             gather_tokens(x, route, Form.ROWS | Form.COLUMNS, weights)
             gather_tokens(x, route, Form.COLUMNS | Form.SQUARE)
         combine_rows(rows, route, weights)
-        dot_with_inner(rows, operand(len(rows), 2048) if fp8 else torch.cat([rows, rows], 1))
+        gates, dots = operand(len(rows), 2048) if fp8 else torch.cat([rows, rows], 1), torch.empty(len(rows))
+        for wanted in (Form.ROWS, Form.ROWS | Form.COLUMNS) if fp8 else (Form.PLAIN,):
+            swiglu_backward(rows, gates, wanted, Form.NONE, dots)
         grouped_product(rows, stack, route.offsets, rows)
         grouped_product(rows.T, rows.T, route.offsets, stack, accumulate=True)
-    assert [spilled_bytes(kernel) for kernel in kernels] == [0] * (7 if fp8 else 5)
+    assert [spilled_bytes(kernel) for kernel in kernels] == [0] * (9 if fp8 else 6)
     assert not any(map(shuffles_stack_pointer, kernels))

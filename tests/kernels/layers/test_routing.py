@@ -12,7 +12,7 @@ from galore_fp8.kernels.fp8.quantize import forms_of
 from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK, dequantize
 from galore_fp8.kernels.gemm.unquantized import grouped_product
 from galore_fp8.kernels.layers.routing import combine_rows, gather_tokens, plan_route
-from galore_fp8.kernels.layers.swiglu import dot_with_inner
+from galore_fp8.kernels.layers.swiglu import swiglu_backward
 from tests.support.accuracy import randn, relative_error
 from tests.support.forms import EVERY_FORM, assert_forms
 
@@ -37,6 +37,8 @@ def test_every_choice_has_a_row_of_its_own_among_its_experts(tokens, experts, to
     ("width", "dtype", "wanted", "weighs"),
     [
         (256, torch.bfloat16, Form.ROWS, False),
+        (640, torch.bfloat16, Form.ROWS, False),
+        (640, torch.bfloat16, Form.ROWS | Form.COLUMNS, True),
         (136, torch.bfloat16, Form.ROWS | Form.COLUMNS, True),
         (128, torch.bfloat16, EVERY_FORM, False),
         (128, torch.bfloat16, Form.COLUMNS | Form.SQUARE, False),
@@ -61,12 +63,16 @@ def test_combining_matches_fp64(device, width, dtype, weighs):
     assert_forms(Forms(combine_rows(rows, route, weights if weighs else None)), Form.PLAIN, exact)
 
 
-@pytest.mark.parametrize("in_fp8", [False, True])
-def test_the_dot_with_inner_matches_fp64(device, in_fp8):
-    plain, grad = (randn(19, width, seed=width, device=device, dtype=torch.bfloat16) for width in (512, 256))
-    kept = forms_of(plain, Form.ROWS).rows if in_fp8 else plain
-    gate, up = (dequantize(kept) if in_fp8 else plain).double().chunk(2, 1)
-    assert relative_error(dot_with_inner(grad, kept), (grad * F.silu(gate) * up).sum(1)) < 1e-5
+@pytest.mark.parametrize("wanted", [Form.PLAIN, Form.ROWS, Form.ROWS | Form.COLUMNS])
+def test_the_dot_with_inner_matches_fp64(device, wanted):
+    plain, grad = (randn(139, width, seed=width, device=device, dtype=torch.bfloat16) for width in (512, 256))
+    kept = forms_of(plain, Form.ROWS).rows if Form.ROWS in wanted else plain
+    seen = (plain if kept is plain else dequantize(kept)).double().requires_grad_()
+    gate, up = seen.chunk(2, 1)
+    exact, dots = (grad * F.silu(gate) * up).sum(1), torch.full((139,), torch.nan, device=device)
+    found, _ = swiglu_backward(grad, kept, wanted, Form.NONE, dots)
+    assert relative_error(dots, exact) < 1e-5
+    assert_forms(found, wanted, *torch.autograd.grad(exact.sum(), seen))
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])

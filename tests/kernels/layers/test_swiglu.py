@@ -63,11 +63,34 @@ def test_as_the_end_of_the_gemm_it_gives_the_same_bits(height, depth, width, spo
         assert (dequantize(inner.rows) - exact_inner(exact)).norm() <= 0.03 * exact_inner(exact).norm()
 
 
-def test_that_gemm_compiles_without_spills():
-    x, weights = (Quantized.empty((8192, 4096), block, "cpu") for block in (ROW_BLOCK, SQUARE_BLOCK))
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", [[1], [0, 3, 0, 1], [40, 1, 0]])
+def test_so_it_does_for_a_stack_of_experts(blocks):
+    if tier(torch.device("cuda")) < Tier.HOPPER:
+        pytest.skip("needs Hopper")
+    offsets, used = 128 * torch.tensor([0, *blocks], device="cuda").cumsum(0).int(), 128 * sum(blocks)
+    x = quantize(randn(used + 256, 200, device="cuda"))
+    weights = quantize(randn(len(blocks), 1024, 200, seed=1, device="cuda") / 5, SQUARE_BLOCK)
+    inner, kept = swiglu_of_product(x, weights, offsets)
+    expected_inner, expected_kept = swiglu(
+        product(x, weights, torch.bfloat16, groups=offsets), Form.ROWS, True
+    )
+    for found, expected in [(inner.rows, expected_inner.rows), (kept, expected_kept)]:
+        assert torch.equal(dequantize(found)[:used], dequantize(expected)[:used])
+
+
+@pytest.mark.parametrize("experts", [1, 8])
+def test_that_gemm_compiles_without_spills(experts):
+    stack, offsets = ((experts,), torch.arange(9, dtype=torch.int32) * 1024) if experts > 1 else ((), None)
+    x, weights = (
+        Quantized.empty((8192, 4096), ROW_BLOCK, "cpu"),
+        Quantized.empty((*stack, 8192, 4096), SQUARE_BLOCK, "cpu"),
+    )
     with compile_for(90) as kernels:
-        assert fuses_with_product(x, 22016) and not fuses_with_product(x.narrow(0, 0, 16), 256)
-        swiglu_of_product(x, weights)
+        assert fuses_with_product(x, 22016, experts) and not fuses_with_product(
+            x.narrow(0, 0, 16), 256, experts
+        )
+        swiglu_of_product(x, weights, offsets)
     (kernel,) = kernels
     assert not spilled_bytes(kernel) and not shuffles_stack_pointer(kernel)
 

@@ -106,7 +106,7 @@ WORKLOADS = {
     "8b_chats_40gb": Workload(f"{_CHATS} train.memory_limit_gib=40", ("default",)),
     "8b_32k": Workload(f"{_LONG} {_WHOLE_CARD}", ("default",)),
     "moe_7b": Workload(f"{_MOE} {_WHOLE_CARD}", ("default", *_MIXING)),
-    "moe_7b_42gb": Workload(f"{_MOE} optim.expert_rank=256 train.memory_limit_gib=42", ("default",)),
+    "moe_7b_42gb": Workload("experiment=moe_7b_42gb", ("default",)),
     "moe_30b": Workload("experiment=30b_a3b_80gb", ("default",)),
     "60m": Workload(f"model=llama_60m {_SHORT}", ("default", "bf16")),
     "130m": Workload(f"model=llama_130m {_SHORT}", ("default", "bf16")),
