@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.kernels.dispatch import on_device
+from galore_fp8.kernels.dispatch import Tier, on_device, tier
 from galore_fp8.kernels.fp8.forms import (
     SQUARE_TILE,
     THIN_TILE,
@@ -32,7 +32,7 @@ from galore_fp8.kernels.relaunch import launch
 PEAK_CODE = 120.0
 # That of a block of zeros. An update divided by it stays within fp32.
 SMALLEST_SCALE = 2.0**-80
-_ROWS_TILE = {"ROWS": BLOCK, "num_warps": 4, "maxnreg": 168}  # three programs to an SM
+_ROWS_TILE = {"ROWS": BLOCK, "num_warps": 4}
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +111,8 @@ def decode_into(coded: CodedMatrix, out: Forms) -> None:
         coded, out = coded.as_matrix(), Forms(out.plain.flatten(0, -2))
     count, height, width = (1, *coded.shape)[-3:]
     options = dict(SQUARE_TILE if out.columns else _ROWS_TILE if out.rows else THIN_TILE)
+    if options == _ROWS_TILE and tier(coded.device) == Tier.HOPPER:
+        options["maxnreg"] = 168  # Three programs to an SM. On Ada this spills.
     rows = options.pop("ROWS")
     with on_device(coded.device):
         launch(
