@@ -1,6 +1,7 @@
 # 16 experts, of which a token meets 4, against the dense model of that active size. Give the text as data.path.
 grid:
   experiment: quality_60m
+  train.log_every: 1  # So that no idle expert goes unseen.
 variants:
   dense: {model.model_type: qwen3, model.intermediate_size: 1536}
   galore: {model: moe_60m, optim.expert_rank: [48, 96, 192]}

@@ -125,7 +125,7 @@ def estimate(argv: list[str]) -> int:
 
     from galore_fp8.training import estimate as memory
     from galore_fp8.training import plan
-    from galore_fp8.training.device import GIB
+    from galore_fp8.training.device import CONTEXT_GIB, GIB
 
     model, limit = memory.model_without_data(asked), asked.train.memory_limit_gib
     config = asked if limit is None else plan.fastest(asked, model, 1, limit)[0]
@@ -144,7 +144,11 @@ def estimate(argv: list[str]) -> int:
         print(f"This is above train.memory_limit_gib={limit:g}; {plan.remedy(asked, model, 1, limit)}.")
     _print_predictions(asked, model, arguments.bandwidth)
     if arguments.card is not None:
-        _print_choices(arguments.overrides, arguments.config_dir, model.hidden_size, arguments.card)
+        room = arguments.card - CONTEXT_GIB
+        if not _print_choices(arguments.overrides, arguments.config_dir, model.hidden_size, room):
+            fits = plan.fastest(asked, model, 1, room)[1] <= room
+            advice = "they fit under that limit" if fits else plan.remedy(asked, model, 1, room)
+            print(f"None of these fits. As for your own settings: {advice}.")
     return 0
 
 
@@ -167,12 +171,12 @@ def _print_predictions(config: Config, model: "Architecture", bandwidth: float |
     print("The quicker figure hides all sending behind the work, the slower none. Small models take longer.")
 
 
-def _print_choices(overrides: list[str], config_dir: str | None, width: int, card_gib: float) -> None:
+def _print_choices(overrides: list[str], config_dir: str | None, width: int, limit: float) -> bool:
+    """Returns whether any fits."""
     from galore_fp8.training import plan
-    from galore_fp8.training.device import CONTEXT_GIB
     from galore_fp8.training.estimate import model_without_data
 
-    ranks, limit = dict.fromkeys(max(1, width // share) for share in (2, 4, 8, 16)), card_gib - CONTEXT_GIB
+    ranks = dict.fromkeys(max(1, width // share) for share in (2, 4, 8, 16))
     choices = [
         "optim=muon",
         "optim=muon optim.moments=8bit",
@@ -197,6 +201,7 @@ def _print_choices(overrides: list[str], config_dir: str | None, width: int, car
         rows.append([choice, f"{gib:.1f}", fits, str(config.train.micro_batch_size), recomputes])
     print(f"\nFrom the lowest loss for each token down, each with train.memory_limit_gib={limit:g}:")
     print(format_table(rows))
+    return any(row[2] == "yes" for row in rows)
 
 
 def evaluate(argv: list[str]) -> int:

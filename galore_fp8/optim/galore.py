@@ -19,7 +19,6 @@ from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.kernels.stacks import Matrices
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
-from galore_fp8.kernels.update.normalize import rescale
 from galore_fp8.ops.weight import Stripe, Subspace, Weight
 from galore_fp8.optim.bases import FAST_SOLVES, Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket, Slot, size_of
@@ -320,7 +319,7 @@ class MatrixBucket(Bucket[Matrix]):
         idle = is_idle(grads) if self.may_idle and self._rule().runs else None
         self._rule().direction(grads, span, step)
         if idle is not None:
-            rescale(grads, grads, (~idle[:, 0]).float().repeat(1, grads.shape[1]))
+            grads.masked_fill_(idle, 0)
 
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step

@@ -17,6 +17,7 @@ from galore_fp8.models import Architecture, Decoder
 from galore_fp8.models.mixture import Choices
 from galore_fp8.ops.attention import attention_path
 from galore_fp8.ops.weight import Role
+from galore_fp8.optim.experts import ExpertBucket
 from galore_fp8.optim.optimizer import GaLoreAdamW
 from galore_fp8.optim.schedules import lr_factor
 from galore_fp8.training.config import Config
@@ -228,9 +229,12 @@ def describe(run: Run) -> None:
     config, device = run.config, run.world.device
     parameters = sum(weight.shape.numel() for weight in run.model.weights())
     optim, rank = config.optim, config.optim.rank_for(run.model_config.hidden_size)
+    sizes = run.model_config
+    rank = min(rank, sizes.hidden_size) if isinstance(rank, int) else rank
     method = "AdamW" if rank is None else f"the {optim.rule} rule at rank {rank}"
-    if isinstance(rank, int) and (expert_rank := run.optimizer.param_groups[0]["expert_rank"]):
-        method += f" ({expert_rank} for each expert)" if run.model_config.num_experts else ""
+    if isinstance(rank, int) and sizes.num_experts:
+        stacks = (bucket for bucket in run.optimizer.matrix_buckets if isinstance(bucket, ExpertBucket))
+        method += f" ({max(bucket.projection.rank for bucket in stacks)} for each expert)"
     method += f" with {optim.gradient} gradients" if isinstance(rank, int) else ""
     logger.info("model: %s parameters, %s, %s", f"{parameters:,}", run.precision, method)
     held = run.optimizer.footprint()
@@ -242,6 +246,13 @@ def describe(run: Run) -> None:
             "8-bit weights round %s afresh at each step, which costs a long fine-tune loss; "
             "use model.dtype=bf16, or a low rank with optim.residual=false",
             "the residual" if isinstance(rank, int) else "a full-rank update",
+        )
+    if sizes.num_experts and optim.expert_rank and not isinstance(rank, int):
+        logger.warning("optim.expert_rank has no effect at full rank or under AdamW; it needs optim=galore")
+    if sizes.num_experts_per_tok == 1 and sizes.norm_topk_prob:
+        logger.warning(
+            "with one expert for each token, its normalised weight is always 1, and only the balancing loss "
+            "trains the router; use model.norm_topk_prob=false"
         )
     if config.model.pretrained is not None and not config.uses_pretrained_tokenizer:
         logger.warning(
@@ -257,7 +268,7 @@ def describe(run: Run) -> None:
         paths |= {"gemm": "torch", "quantize": "unused"}
     if not config.model.fused:
         paths["elementwise"] = "torch"
-    sizes, dtype = run.model_config, _DTYPES["fp32" if run.precision == "fp32" else "bf16"]
+    dtype = _DTYPES["fp32" if run.precision == "fp32" else "bf16"]
     slides = any(window and window < config.train.seq_len for window in sizes.windows)
     paths["attention"] = attention_path(device, dtype, sizes.head_size, config.data.mask_documents or slides)
     taken = ", ".join(f"{family}={path}" for family, path in paths.items())

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ _WITHOUT_GRAPHS = 1.1
 _MORE_COHORTS = 1.05  # They take no time, but move the loss a little, so they must gain this much.
 
 
-def fit_to_memory(config: Config, model: Architecture, ranks: int) -> Config:
+def fit_to_memory(config: Config, model: Architecture, ranks: int, resumed: bool = False) -> Config:
     """With the fastest of `PLANNED_KEYS` that `train.memory_limit_gib` holds, where the user gave none."""
     if (limit := config.train.memory_limit_gib) is None:
         return config
@@ -49,7 +49,7 @@ def fit_to_memory(config: Config, model: Architecture, ranks: int) -> Config:
     planned, gib = fastest(running, model, ranks, limit)
     planned = dataclasses.replace(planned, precision=config.precision)
     if gib > limit * _DOUBT:
-        advice = remedy(running, model, ranks, limit)
+        advice = remedy(running, model, ranks, limit, resumed)
         raise ValueError(
             f"train.memory_limit_gib={limit:g} is too little: this run needs {gib:.1f} GiB; {advice}"
         )
@@ -91,14 +91,22 @@ def _fits(estimated_gib: float, gib: float) -> bool:
     return estimated_gib * _HEADROOM <= gib
 
 
-def remedy(config: Config, model: Architecture, ranks: int, gib: float) -> str:
+def remedy(config: Config, model: Architecture, ranks: int, gib: float, resumed: bool = False) -> str:
     """For a run that no plan fits in `gib`. It names only what the plan would not choose by itself."""
     changes, chosen = least_change(config, model, ranks, gib), set(PLANNED_KEYS) - config.given().keys.keys()
     if changes is None:
         return _last_resort(config)
     if (changes.keys() - chosen) & {"train.micro_batch_size", "train.grad_accum"}:
         chosen.discard("train.batch_size")  # Without it, the global batch would shrink with them.
-    return f"it would fit with {spell({key: value for key, value in changes.items() if key not in chosen})}"
+    named = {key: value for key, value in changes.items() if key not in chosen}
+    return f"it would fit with {spell(named)}{_caveat(changes, resumed)}"
+
+
+def _caveat(changes: Settings, resumed: bool) -> str:
+    """Changes of method alter what a checkpoint holds."""
+    if not resumed or changes.keys() <= set(PLANNED_KEYS):
+        return ""
+    return ", but only as a new run: to keep the weights, export them and give that as model.pretrained"
 
 
 def least_change(config: Config, model: Architecture, ranks: int, gib: float) -> Settings | None:
@@ -129,7 +137,9 @@ def least_change(config: Config, model: Architecture, ranks: int, gib: float) ->
 
 
 @contextlib.contextmanager
-def explain_out_of_memory(config: Config, model: Architecture, ranks: int) -> Iterator[None]:
+def explain_out_of_memory(
+    config: Config, model: Architecture, ranks: int, has_work: Callable[[], bool] = bool
+) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -140,7 +150,11 @@ def explain_out_of_memory(config: Config, model: Architecture, ranks: int) -> It
             card = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
             room = min(room, card / GIB - CONTEXT_GIB)
         changes = least_change(config, model, ranks, room := min(room, limit or room))
-        advice = f"{spell(changes)} would fit in {room:.1f} GiB" if changes else _last_resort(config)
+        advice = (
+            f"{spell(changes)} would fit in {room:.1f} GiB{_caveat(changes, has_work())}"
+            if changes
+            else _last_resort(config)
+        )
         raise TrainingError(
             f"out of GPU memory{where}; {advice}. `galore-fp8 estimate` shows where the memory goes"
         ) from error
@@ -214,8 +228,11 @@ def _savings(config: Config, model: Architecture) -> list[Settings]:
     if config.precision != "fp32" and config.model.dtype != "8bit":
         ladder.append({"model.dtype": "8bit", "optim.track_drift": config.model.pretrained is not None})
     ladder.append({"optim.lean": True})
+    expert_rank = optim.expert_rank if model.num_experts else None
     while (rank := rank // 2) >= max(1, width // _LEAST_RANK_SHARE):
         ladder.append({"optim.rank": rank})
+        if expert_rank:  # Otherwise it follows the rank.
+            ladder.append({"optim.expert_rank": (expert_rank := max(1, expert_rank // 2))})
     return [saving for saving in ladder if any(now[key] != value for key, value in saving.items())]
 
 

@@ -58,7 +58,7 @@ def plan_run(config: Config, corpus: Corpus, world_size: int, folder: Path) -> t
     sizes = model_config(config, corpus.vocab_size, saved)
     # Another plan would round differently, so a run keeps its own until a setting behind it changes.
     if saved is None or _changed_settings(saved.config, config).keys() & _MEMORY_KEYS:
-        config = fit_to_memory(config, sizes, world_size)
+        config = fit_to_memory(config, sizes, world_size, resumed=saved is not None)
     facts = (
         dataclasses.asdict(sizes),
         corpus.identity,

@@ -174,6 +174,11 @@ def test_it_says_which_presets_and_ranks_fit_a_card(capsys):
         assert float(peak) == round(expected, 1) and fits == "yes"
 
 
+def test_a_card_that_no_choice_fits_gets_advice(capsys):
+    assert main(["estimate", "model=llama_7b", "train.seq_len=2048", "--card", "16"]) == 0
+    assert "it would fit with model.dtype=8bit" in capsys.readouterr().out.splitlines()[-1]
+
+
 @pytest.mark.parametrize("given", ["model=moe_tiny", "parallel=fsdp", "optim.rule=adam"])
 def test_the_choices_for_a_card_leave_out_the_one_that_is_refused(given, capsys):
     assert main(["estimate", given, "--card", "8"]) == 0

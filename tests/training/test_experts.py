@@ -11,6 +11,7 @@ from galore_fp8.models.hf import open_pretrained
 from galore_fp8.ops.weight import Role
 from galore_fp8.optim.lean import LeanBucket
 from galore_fp8.tools.export import export_run
+from galore_fp8.training.build import describe
 from galore_fp8.training.checkpoint import find_checkpoint
 from galore_fp8.training.checkpoint.state import restore
 from galore_fp8.training.loop import train
@@ -171,3 +172,23 @@ def test_graphs_give_the_losses_of_eager_steps_which_never_wait_for_the_gpu(sett
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(result.read()["applied"] for result in results)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"optim.expert_rank": 1000}, "(12 for each expert)"),
+        ({"optim.expert_rank": 4, "optim.rank": "full"}, "optim.expert_rank has no effect"),
+        ({"model.num_experts_per_tok": 1, "model.norm_topk_prob": True}, "use model.norm_topk_prob=false"),
+    ],
+)
+def test_the_log_tells_of_settings_that_do_less_than_they_seem_to(settings, said, caplog):
+    with caplog.at_level("INFO", "galore_fp8"):
+        describe(
+            small_run(
+                MIXTURE
+                | {"model.hidden_size": 12, "model.num_attention_heads": 2, "model.num_key_value_heads": 2}
+                | settings
+            )
+        )
+    assert said in caplog.text

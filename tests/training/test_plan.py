@@ -95,6 +95,21 @@ def test_where_nothing_fits_it_names_the_least_change_that_does(given, limit, na
     assert gib(planned(*overrides, *advice)) < limit
 
 
+def test_experts_with_a_rank_of_their_own_are_advised_a_lower_one():
+    overrides = ["experiment=30b_a3b_80gb", "model.num_hidden_layers=24", "train.memory_limit_gib=25"]
+    with pytest.raises(ValueError, match=r"it would fit with optim.expert_rank=\d+$") as caught:
+        planned(*overrides)
+    assert gib(planned(*overrides, str(caught.value).split()[-1])) < 25
+
+
+def test_a_resume_is_told_where_the_advice_takes_a_new_run():
+    for limit, given, is_new in [(10, "model.dtype=fp32", True), (9, "train.micro_batch_size=16", False)]:
+        config = load_config([*LARGE, given, f"train.memory_limit_gib={limit}"])
+        with pytest.raises(ValueError, match="it would fit with") as caught:
+            plan.fit_to_memory(config, model_without_data(config), 1, resumed=True)
+        assert ("only as a new run" in str(caught.value)) == is_new
+
+
 def test_the_papers_optimizer_is_advised_a_refresh_that_takes_projected_gradients():
     overrides = [*LARGE, "optim=galore_paper", "train.memory_limit_gib=7.6"]
     with pytest.raises(ValueError, match="too little") as caught:
