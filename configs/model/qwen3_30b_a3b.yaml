@@ -10,7 +10,7 @@ num_experts: 128
 num_experts_per_tok: 8
 moe_intermediate_size: 768
 norm_topk_prob: true
-router_aux_loss_coef: 0.001
+router_aux_loss_coef: 0.01  # From scratch, the published 0.001 leaves experts idle for long.
 rms_norm_eps: 1e-6
 rope_theta: 1000000.0
 max_position_embeddings: 40960
