@@ -67,6 +67,11 @@ def test_it_prints_the_continuation(home, source, capsys):
     assert text == greedy(home / "model", PROMPT, 12) and len(text) == 12
 
 
+def test_a_temperature_that_would_overflow_the_logits_is_greedy(home, capsys):
+    text = generate(capsys, home / "model", PROMPT, "--max-new-tokens=12", "--temperature=1e-45")
+    assert text == greedy(home / "model", PROMPT, 12)
+
+
 def test_a_temperature_samples_and_an_empty_prompt_starts_a_text(home, capsys):
     torch.manual_seed(0)
     texts = {generate(capsys, home / "model", "", "--max-new-tokens=12", "--temperature=2") for _ in range(2)}
