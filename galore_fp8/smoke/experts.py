@@ -105,8 +105,8 @@ def gated_product(s: Inputs) -> Probe:
             return swiglu_of_product(rows, weights, route.offsets)
         return swiglu(product(rows, weights, torch.bfloat16, groups=route.offsets), Form.ROWS, True)
 
-    spans = zip(pairwise(route.offsets.tolist()), dequantize(weights), strict=True)
-    exact = torch.cat([fp32_product(dequantize(rows)[first:last], w.T) for (first, last), w in spans])
+    values, spans = dequantize(rows), zip(pairwise(route.offsets.tolist()), dequantize(weights), strict=True)
+    exact = torch.cat([fp32_product(values[first:last], w.T) for (first, last), w in spans])
     (gate, up), (inner, kept) = exact.chunk(2, 1), call()
     found = (_values(x)[: len(exact)] for x in (inner.by_rows(), kept))
     return Probe(

@@ -228,8 +228,8 @@ def describe(run: Run) -> None:
     """Log what is about to train, and which path each family of ops takes."""
     config, device = run.config, run.world.device
     parameters = sum(weight.shape.numel() for weight in run.model.weights())
-    optim, rank = config.optim, config.optim.rank_for(run.model_config.hidden_size)
-    sizes = run.model_config
+    optim, sizes = config.optim, run.model_config
+    rank = optim.rank_for(sizes.hidden_size)
     rank = min(rank, sizes.hidden_size) if isinstance(rank, int) else rank
     method = "AdamW" if rank is None else f"the {optim.rule} rule at rank {rank}"
     if isinstance(rank, int) and sizes.num_experts:

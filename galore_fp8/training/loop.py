@@ -62,7 +62,7 @@ def train(config: Config) -> Row | None:
         # Only now are a pretrained model's weights worth fetching.
         record = world.from_main(lambda: resume.with_fitted_scale(folder, record))
         config = record.config
-        stack.enter_context(explain_out_of_memory(config, record.model, world.size, lambda: has_work(folder)))
+        stack.enter_context(explain_out_of_memory(config, record.model, world.size, folder))
 
         run = build(config, world, corpus, record.model)
         checkpoints = Checkpoints(folder / CHECKPOINTS, run.parallel, keep=config.checkpoint.keep)

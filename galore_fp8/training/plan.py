@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from galore_fp8.models import Architecture
 from galore_fp8.training.config import Config, nest
 from galore_fp8.training.device import CONTEXT_GIB, GIB, choose_device
 from galore_fp8.training.estimate import Sizes, peak_bytes
+from galore_fp8.training.folder import has_work
 from galore_fp8.training.step import prefers_graph
 
 logger = logging.getLogger(__name__)
@@ -138,7 +140,7 @@ def least_change(config: Config, model: Architecture, ranks: int, gib: float) ->
 
 @contextlib.contextmanager
 def explain_out_of_memory(
-    config: Config, model: Architecture, ranks: int, has_work: Callable[[], bool] = bool
+    config: Config, model: Architecture, ranks: int, folder: Path | None = None
 ) -> Iterator[None]:
     try:
         yield
@@ -150,11 +152,10 @@ def explain_out_of_memory(
             card = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
             room = min(room, card / GIB - CONTEXT_GIB)
         changes = least_change(config, model, ranks, room := min(room, limit or room))
-        advice = (
-            f"{spell(changes)} would fit in {room:.1f} GiB{_caveat(changes, has_work())}"
-            if changes
-            else _last_resort(config)
-        )
+        advice = _last_resort(config)
+        if changes:
+            caveat = _caveat(changes, folder is not None and has_work(folder))
+            advice = f"{spell(changes)} would fit in {room:.1f} GiB{caveat}"
         raise TrainingError(
             f"out of GPU memory{where}; {advice}. `galore-fp8 estimate` shows where the memory goes"
         ) from error
