@@ -7,5 +7,6 @@ defaults:
 model:
   hidden_size: 2048
   intermediate_size: 5632
+  num_hidden_layers: 8
 train:
   steps: 960
