@@ -183,13 +183,12 @@ class LinearGroup:
                 rows, self.weights[0].operand(bases, width, form, dtype), self.dtype, None, self.groups
             )
 
+        # As Xᵀ is, a fused op's Zᵀ is the second operand of its GEMM, which reads square blocks faster.
+        wanted = Form.COLUMNS | Form.SQUARE if form == Form.ROWS and source is None else Form.COLUMNS
         if isinstance(rows, Quantized) and (stripes := _alike_stripes(sinks)):
             starts = [stripe.start for stripe in stripes]
-            return widen(onto([stripe.basis for stripe in stripes]), rows, starts, stripes[0].width)
-        # As Xᵀ is, a fused op's Zᵀ is the second operand of its GEMM, which reads square blocks faster.
-        is_square = form == Form.ROWS and source is None and not any(sink.stripe for sink in sinks)
-        blocks = Form.SQUARE if is_square else Form.NONE
-        return self.prepare(onto(_bases(sinks, form)), Form.COLUMNS | blocks).by_columns()
+            return widen(onto([stripe.basis for stripe in stripes]), rows, starts, stripes[0].width, wanted)
+        return self.prepare(onto(_bases(sinks, form)), wanted).by_columns()
 
 
 def _bases(sinks: list[Subspace], form: Form) -> list[Tensor]:

@@ -155,8 +155,8 @@ def quantize_kernel(
             store_columns(tile, columns, batch, row_block, column_block, POWER_OF_TWO)
 
 
-def widen(projected: Tensor, x: Quantized, starts: Sequence[Tensor], width: int) -> Quantized:
-    """[Z₁, S₁, …, Zₙ, Sₙ]ᵀ in 1×128 blocks, from `projected` = [Z₁, …, Zₙ] of shape [M, n·r].
+def widen(projected: Tensor, x: Quantized, starts: Sequence[Tensor], width: int, wanted: Form) -> Quantized:
+    """[Z₁, S₁, …, Zₙ, Sₙ]ᵀ in the `wanted` blocks, from `projected` = [Z₁, …, Zₙ] of shape [M, n·r].
 
     For Zᵢ = X Qᵢᵀ that is X [Qᵢ; I]ᵀ for some rows I of the identity, without the product with them.
     Sᵢ is the `width` columns of x [M, K] from `starts[i]` on, wrapping around. The starts are scalars that
@@ -166,7 +166,7 @@ def widen(projected: Tensor, x: Quantized, starts: Sequence[Tensor], width: int)
     (height, columns), count = x.shape, len(starts)
     rank = projected.shape[1] // count
     assert rank % BLOCK == width % BLOCK == columns % BLOCK == 0
-    out = Forms.empty((height, count * (rank + width)), Form.COLUMNS, projected)
+    out = Forms.empty((height, count * (rank + width)), wanted, projected)
     assert out.columns is not None
     if not out.takes_kernel(projected.device):
         values, offsets = dequantize(x), torch.arange(width, device=projected.device)
