@@ -45,6 +45,7 @@ class Decoder(nn.Module):
     Attributes:
         fused: Run the layers and the loss on the fused ops. These add a matrix's gradient straight to a
             `.grad` that exists, so use `backward()` with them, not `torch.autograd.grad`.
+        fp8_head: With that, the head's GEMMs are in FP8 in a pass that trains.
         activation_checkpointing: Keep only each layer's input, and recompute the layer in backward.
         checkpoint_span: With that, keep only every so many layers' input, for up to one more forward pass.
         after_layer_backward: Called with a layer's index once backward has formed that layer's gradients.
@@ -55,6 +56,7 @@ class Decoder(nn.Module):
         config: Architecture,
         *,
         fp8: bool = False,
+        fp8_head: bool = False,
         fused: bool = True,
         activation_checkpointing: bool = False,
         checkpoint_span: int = 1,
@@ -62,6 +64,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         self.fused = fused
+        self.fp8_head = fp8_head
         self.activation_checkpointing = activation_checkpointing
         self.checkpoint_span = checkpoint_span
         self.after_layer_backward: Callable[[int], None] | None = None
@@ -126,7 +129,9 @@ class Decoder(nn.Module):
         if targets is not None and fused and is_bare:
             weight = Weight.of(head.weight).value()
             flat = targets.flatten()
-            return head_loss(hidden, pending, norm.weight, norm.eps, weight, flat, divisor, counted)
+            return head_loss(
+                hidden, pending, norm.weight, norm.eps, weight, flat, divisor, counted, self.fp8_head
+            )
         logits = head(norm(hidden + pending))
         if targets is None:
             return logits.unflatten(0, tokens.shape)

@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from galore_fp8.kernels.dispatch import on_device
-from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
+from galore_fp8.kernels.fp8.quantize import forms_of
+from galore_fp8.kernels.fp8.quantized import SQUARE_BLOCK, Quantized
 from galore_fp8.kernels.language import ceil_div, round_up
-from galore_fp8.kernels.layers.cross_entropy import IGNORED, cross_entropy_in_place
+from galore_fp8.kernels.layers.cross_entropy import IGNORED, cross_entropy_in_fp8, cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.ops.operands import add_product, compute_dtype, product
 from galore_fp8.ops.weight import Weight
@@ -45,18 +47,21 @@ def head_loss(
     targets: Tensor,
     divisor: Tensor | None = None,
     counted: int | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """The summed cross-entropy of `rms_norm(hidden + pending) @ weight.T` against `targets` [tokens].
 
     With a `divisor`, the caller must go on to run backward from `result / divisor`. Told how many targets
-    are `counted`, it spares the others the head, with no wait for the device.
+    are `counted`, it spares the others the head, with no wait for the device. With `fp8`, the three
+    GEMMs of a pass that trains are in FP8.
     """
     if counted is not None and (rows := round_up(max(counted, 1), 128)) <= _MOST_PICKED * len(targets):
         picked = (targets == IGNORED).int().argsort(stable=True)[:rows]
         hidden, pending, targets = (x.index_select(0, picked) for x in (hidden, pending, targets))
     with on_device(hidden.device):
         dtype, trains = compute_dtype(hidden), torch.is_grad_enabled()
-        return _HeadLoss.apply(hidden, pending, norm_weight, weight, targets, divisor, eps, dtype, trains)
+        options = (eps, dtype, trains, fp8 and trains)
+        return _HeadLoss.apply(hidden, pending, norm_weight, weight, targets, divisor, *options)
 
 
 def chunk_rows(tokens: int, vocabulary: int) -> int:
@@ -98,10 +103,14 @@ class _HeadLoss(torch.autograd.Function):
         eps: float,
         dtype: torch.dtype,
         trains: bool,
+        fp8: bool,
     ) -> Tensor:
-        hidden, inverse_rms, forms = add_rms_norm(hidden, pending, norm_weight, eps, Form.PLAIN, dtype)
-        normed, head = forms.plain, weight.to(dtype)
-        assert normed is not None
+        both = Form.ROWS | Form.COLUMNS
+        wanted = both | Form.SQUARE if fp8 else Form.PLAIN
+        hidden, inverse_rms, normed = add_rms_norm(hidden, pending, norm_weight, eps, wanted, dtype)
+        head = forms_of(weight, both, SQUARE_BLOCK) if fp8 else Forms(weight.to(dtype))
+        # A chunk's gradient takes the place of any plain form.
+        grad_normed = torch.empty_like(hidden, dtype=dtype) if normed.plain is None else normed.plain
         total = grad_weight = None
         if trains and ctx.needs_input_grad[3]:
             total = None if divisor is None else Weight.of(weight).open_gradient
@@ -109,22 +118,19 @@ class _HeadLoss(torch.autograd.Function):
                 total = grad_weight = torch.zeros_like(weight)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         rows = chunk_rows(len(hidden), len(weight))
-        for chunk, chunk_targets, chunk_losses in zip(
-            normed.split(rows), targets.split(rows), losses.split(rows), strict=True
-        ):
-            logits = product(chunk, head, dtype)
-            cross_entropy_in_place(logits, chunk_targets, chunk_losses, trains)
+        for start in range(0, len(hidden), rows):
+            span = slice(start, start + rows)
+            chunk = normed.narrow(0, start, len(losses[span]))
+            logits = product(chunk.by_rows(), head.by_rows(), dtype)
+            gradient = _cross_entropy(logits, targets[span], losses[span], trains, fp8)
+            del logits
             if total is not None:
-                inputs = chunk if total is grad_weight else chunk.float().div(divisor).to(dtype)  # type: ignore[arg-type]
-                for part, outputs in zip(
-                    total.split(GRADIENT_ROWS), logits.T.split(GRADIENT_ROWS), strict=True
-                ):
-                    add_product(part, outputs, inputs.T)
-                del outputs
+                inputs = chunk.by_columns()
+                _add_gradient(total, gradient.by_columns(), inputs, divisor if grad_weight is None else None)
             if trains:
-                product(logits, head.T, dtype, out=chunk)  # the chunk's gradient takes its place
-            del logits  # before the next chunk's are made
-        ctx.save_for_backward(normed, grad_weight, hidden, inverse_rms, norm_weight)
+                product(gradient.by_rows(), head.by_columns(), dtype, out=grad_normed[span])
+            del gradient  # before the next chunk's logits are made
+        ctx.save_for_backward(grad_normed, grad_weight, hidden, inverse_rms, norm_weight)
         return losses.sum()
 
     @staticmethod
@@ -135,4 +141,23 @@ class _HeadLoss(torch.autograd.Function):
             grad_normed * grad_loss, None, hidden, inverse_rms, norm_weight, Form.NONE
         )
         grad_weight = None if grad_weight is None else grad_weight.mul_(grad_loss)
-        return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None, None
+        return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None, None, None
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, losses: Tensor, trains: bool, fp8: bool) -> Forms:
+    if fp8:
+        return cross_entropy_in_fp8(logits, targets, losses)
+    cross_entropy_in_place(logits, targets, losses, trains)
+    return Forms(logits)
+
+
+def _add_gradient(total: Tensor, outputs: Operand, inputs: Operand, divisor: Tensor | None) -> None:
+    if isinstance(inputs, Quantized):
+        scale = inputs.scale if divisor is None else inputs.scale / divisor
+        add_product(total, outputs, Quantized(inputs.data, scale, inputs.block))
+        return
+    if divisor is not None:
+        inputs = inputs.float().div(divisor).to(inputs.dtype)
+    for start in range(0, len(total), GRADIENT_ROWS):
+        part = total[start : start + GRADIENT_ROWS]
+        add_product(part, outputs.narrow(0, start, len(part)), inputs)

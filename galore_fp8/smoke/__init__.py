@@ -60,6 +60,7 @@ _FP8_CHECKS = [
     Check("quantize 128×128 from fp32", "quantize", partial(_weight_quantizer, dtype=torch.float32), True),
     Check("quantize 128×128 from 8 bits", "quantize", gemms.decoder),
     Check("quantize with stripes", "quantize", gemms.widened, True),
+    Check("cross-entropy in FP8", "quantize", partial(layers.cross_entropy, in_fp8=True), True),
     Check("gemm forward", "gemm", gemms.dense, True),
     Check("gemm input gradient", "gemm", partial(gemms.dense, backward=True)),
     Check("gemm weight gradient", "gemm", gemms.weight_gradient, True),

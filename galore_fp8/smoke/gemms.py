@@ -40,7 +40,9 @@ def widened(s: Inputs) -> Probe:
     width, rank = round_up(s.width, BLOCK), round_up(s.rank, BLOCK)
     x, projected = _quantized(s.normal(s.tokens, width)), s.normal(s.tokens, 2 * rank)
     starts = (0, width - BLOCK)
-    call = functools.partial(widen, projected, x, s.integers(starts).unbind(), rank)
+    call = functools.partial(
+        widen, projected, x, s.integers(starts).unbind(), rank, Form.COLUMNS | Form.SQUARE
+    )
     stripes = [dequantize(x).roll(-start, 1)[:, :rank] for start in starts]
     expected = torch.cat([projected[:, :rank], stripes[0], projected[:, rank:], stripes[1]], 1)
     return Probe(expected.shape, call, [(dequantize(call()), expected.T)], E4M3_ERROR)

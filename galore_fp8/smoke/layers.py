@@ -11,13 +11,13 @@ from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.fp8.quantize import quantize
 from galore_fp8.kernels.fp8.quantized import BLOCK, SQUARE_BLOCK, dequantize
 from galore_fp8.kernels.language import round_up
-from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_fp8, cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place, rotate
 from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward, swiglu_of_product
 from galore_fp8.kernels.product.operands import fp32_product
-from galore_fp8.smoke.probe import BF16_ERROR, Inputs, Probe, each_form
+from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, Inputs, Probe, each_form
 
 LOSS_ROWS = 32
 
@@ -110,16 +110,20 @@ def qk_norm(s: Inputs) -> Probe:
     return Probe(x.shape, call, [(y, exact), (grad_x, exact_x), (grad_weight, exact_weight)], BF16_ERROR)
 
 
-def cross_entropy(s: Inputs) -> Probe:
+def cross_entropy(s: Inputs, in_fp8: bool = False) -> Probe:
     logits, losses = s.normal(LOSS_ROWS, s.model.vocab_size), s.normal(LOSS_ROWS, dtype=torch.float32)
     logits *= 4  # so that some probabilities are near 1, and count beside the target's −1
     targets = s.integers([row * s.model.vocab_size // LOSS_ROWS for row in range(LOSS_ROWS)]).long()
     x = _leaf(logits)
     exact = F.cross_entropy(x, targets, reduction="none")
     (exact_grad,) = torch.autograd.grad(exact.sum(), x)
-    call = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
-    call()
-    return Probe(logits.shape, call, [(losses, exact), (logits, exact_grad)], BF16_ERROR)
+    results = [(losses, exact)]
+    if in_fp8:
+        call = functools.partial(cross_entropy_in_fp8, logits, targets, losses)
+        return Probe(logits.shape, call, [*results, *each_form(call(), exact_grad)], E4M3_ERROR)
+    in_place = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
+    in_place()
+    return Probe(logits.shape, in_place, [*results, (logits, exact_grad)], BF16_ERROR)
 
 
 def _gated(gate_up: Tensor) -> Tensor:

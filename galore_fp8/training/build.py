@@ -124,6 +124,7 @@ def outline_model(config: Config, sizes: Architecture, precision: str) -> Decode
         model = Decoder(
             sizes,
             fp8=precision == "fp8",
+            fp8_head=config.has_fp8_head(precision, sizes.vocab_size * sizes.hidden_size),
             fused=config.model.fused,
             activation_checkpointing=config.model.activation_checkpointing,
             checkpoint_span=config.model.checkpoint_span,

@@ -30,6 +30,7 @@ Length = Annotated[int, Field(ge=1, le=2**22)]
 
 _TUNED_WIDTH = 512  # at which the presets give their rates
 _HEAD_WIDTH = 128  # up to which the head learns at the embedding's rate
+_FP8_HEAD_WEIGHTS = 2**22  # from which on a head's GEMMs take longer than its launches
 _LEAN_HEAD_SHARE = 0.25  # With no momentum to average its steps, a head at Adam's rate overshoots.
 # The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
 _FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
@@ -63,6 +64,7 @@ class ModelConfig:
     router_aux_loss_coef: NonNegative = 0.001
     dtype: Literal["fp32", "bf16", "8bit"] = "fp32"
     fused: bool = True
+    fp8_head: bool | Auto = "auto"
     activation_checkpointing: bool = False
     checkpoint_span: Size = 1
 
@@ -319,6 +321,14 @@ class Config:
         """Not where the copies would undo a saving: that of sharding, or of 8 bits if they are in 16."""
         is_widened = self.model.dtype == "8bit" and precision != "fp8"
         return self.train.reuse_weights and self.parallel.strategy != "fsdp" and not is_widened
+
+    def has_fp8_head(self, precision: str, head_weights: int) -> bool:
+        """`auto` spares a run under a memory limit, and a pretrained head, whose loss in FP8 is unknown."""
+        wanted = self.model.fp8_head
+        if wanted == "auto":
+            is_spared = self.model.pretrained is not None or self.train.memory_limit_gib is not None
+            wanted = head_weights >= _FP8_HEAD_WEIGHTS and not is_spared
+        return wanted and precision == "fp8" and self.model.fused
 
     @classmethod
     def from_dict(cls, values: Any, command: Command | None = None) -> "Config":

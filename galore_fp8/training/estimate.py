@@ -90,6 +90,10 @@ class Sizes:
     def reuses_weights(self) -> bool:
         return self.config.reuses_weights(self.config.precision)
 
+    @property
+    def has_fp8_head(self) -> bool:
+        return self.config.has_fp8_head(self.config.precision, self.model.vocab_size * self.model.hidden_size)
+
     def under(self, config: Config) -> "Sizes":
         """For a config with the same weights and optimizer."""
         sizes = copy.copy(self)
@@ -264,6 +268,9 @@ def _head_workspace(sizes: Sizes, tokens: int, trains: bool = True) -> int:
     chunk = sizes.compute * min(tokens, chunk_rows(tokens, vocabulary)) * vocabulary
     # A shard's gradient is formed whole before it is scattered. Others pass only through a cast's buffer.
     gradient = sizes.sharded * sizes.weight * vocabulary * width + cast * min(GRADIENT_ROWS / vocabulary, 1)
+    if trains and sizes.has_fp8_head:  # Its two forms of the head, of the input, and of a chunk's gradient.
+        forms = 2 * (vocabulary + tokens) * width + round(chunk * _operand(sizes))
+        return stream + forms + chunk + sizes.sharded * sizes.weight * vocabulary * width
     return stream + cast + chunk + trains * round(gradient)
 
 

@@ -49,10 +49,11 @@ def floors(sizes: Sizes, ceilings: Ceilings, ranks: int = 1) -> dict[str, float]
     )
     stored = sum(each.rows * each.columns for each in _layer(sizes))
     least["quantize"] += fp8 * layers * stored * copies / ceilings.bytes_per_s
+    head_flops = ceilings.fp8_flops if sizes.has_fp8_head else ceilings.bf16_flops
     return least | {
         "layer GEMMs": tokens * layers * gemms / (ceilings.fp8_flops if fp8 else ceilings.bf16_flops),
         "attention": tokens * layers * attention / ceilings.bf16_flops,
-        "head GEMMs": tokens * 6 * width * model.vocab_size / ceilings.bf16_flops,
+        "head GEMMs": tokens * 6 * width * model.vocab_size / head_flops,
         "cross-entropy": tokens * 4 * model.vocab_size / ceilings.bytes_per_s,
         "optimizer": _optimizer_floor(sizes, ceilings, ranks),
     }

@@ -45,6 +45,7 @@ FORMER_VALUES: dict[str, Any] = {
     "data.special_tokens": "text",
     "data.strict": False,
     "data.train_on": "assistant",
+    "model.fp8_head": False,
     "train.epochs": None,
     "model.model_type": "llama",
     "optim.width_exponent": 0.0,

@@ -44,6 +44,35 @@ def test_the_gradients_are_those_of_autograd(model):
         assert relative_error(param.grad, exact.grad) < 1e-5
 
 
+@pytest.mark.parametrize("has_grad", [True, False])
+def test_an_fp8_head_gives_the_gradients_of_autograd_up_to_its_rounding(model, monkeypatch, has_grad):
+    monkeypatch.setattr(head, "chunk_rows", lambda *_: 128)
+    device, twin = model.lm_head.weight.device, copy.deepcopy(model).double()
+    model.fp8_head, twin.fused = True, False
+    model.zero_grad(set_to_none=not has_grad)
+    inputs, targets = torch.randint(VOCABULARY, (2, 8, 40), generator=torch.Generator().manual_seed(0)).to(
+        device
+    )
+    targets[:, :7], count = IGNORED, torch.tensor(77.0, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        loss = model(inputs, targets, divisor=count)
+    exact = twin(inputs, targets)
+    ((loss + exact) / count).backward()
+    assert loss.item() == pytest.approx(exact.item(), rel=2e-4)
+    # Rounding both operands to E4M3 moves a product by up to 0.04 of its norm.
+    assert 0.01 < relative_error(model.lm_head.weight.grad, twin.lm_head.weight.grad) < 0.04
+    for param, reference in zip(model.parameters(), twin.parameters(), strict=True):
+        assert relative_error(param.grad, reference.grad) < 0.05
+
+
+@torch.no_grad()
+def test_evaluation_does_not_round_the_head_to_fp8(model):
+    tokens = TOKENS.to(model.lm_head.weight.device)
+    plain = model(*tokens)
+    model.fp8_head = True
+    assert model(*tokens) == plain
+
+
 @pytest.mark.parametrize(("share", "rows"), [(0, 128), (0.3, 128), (0.6, 256), (0.95, 320)])
 def test_tokens_that_do_not_count_skip_the_head_and_change_nothing(model, share, rows):
     generator, twin = torch.Generator().manual_seed(0), copy.deepcopy(model).double()

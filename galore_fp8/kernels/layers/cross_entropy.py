@@ -1,9 +1,11 @@
-"""Cross-entropy that overwrites the logits with their gradient: softmax(logits) − onehot(target)."""
+"""Cross-entropy with its gradient, softmax(logits) − onehot(target): over the logits, or in FP8."""
 
 import torch
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import Tier, tier
+from galore_fp8.kernels.fp8.forms import Form, Forms
+from galore_fp8.kernels.fp8.quantize import quantize_into
 from galore_fp8.kernels.language import next_power_of_2, tl, triton
 
 IGNORED = -100
@@ -14,15 +16,36 @@ def cross_entropy_in_place(logits: Tensor, targets: Tensor, losses: Tensor, with
 
     A row whose target is `IGNORED` gets zeros. Any other target outside the vocabulary gets a NaN loss.
     """
-    rows, vocabulary = logits.shape
     if tier(logits.device) < Tier.TRITON:
         cross_entropy_reference(logits, targets, losses, with_gradient)
-    elif rows:
-        cross_entropy_kernel[(rows,)](
-            logits, targets.contiguous(), losses, vocabulary, logits.stride(0),
-            IGNORED=IGNORED, GRADIENT=with_gradient, STEP=min(next_power_of_2(vocabulary), 8192),
-            num_warps=16,
-        )  # fmt: skip
+    elif len(logits):
+        _launch(logits, targets.contiguous(), losses, None, with_gradient)
+
+
+def cross_entropy_in_fp8(logits: Tensor, targets: Tensor, losses: Tensor) -> Forms:
+    """As `cross_entropy_in_place`, but returns the gradient by rows and by columns. It may spoil `logits`."""
+    gradient = Forms.empty(logits.shape, Form.ROWS | Form.COLUMNS, logits)
+    if len(logits) and gradient.takes_hopper_kernel(logits):
+        from galore_fp8.kernels.fp8.hopper import write_both_forms  # Gluon has no stand-in to import
+
+        targets, log_totals = targets.contiguous(), torch.empty_like(losses)
+        _launch(logits, targets, losses, log_totals, False)
+        inputs = (logits, logits.stride(0), *logits.shape, targets, log_totals)
+        write_both_forms(_load_logits, _cross_entropy_gradient, inputs, [gradient], registers=80, ahead=2)
+    else:
+        cross_entropy_in_place(logits, targets, losses, True)
+        quantize_into(logits, gradient)
+    return gradient
+
+
+def _launch(
+    logits: Tensor, targets: Tensor, losses: Tensor, log_totals: Tensor | None, in_place: bool
+) -> None:
+    rows, vocabulary = logits.shape
+    cross_entropy_kernel[(rows,)](
+        logits, targets, losses, log_totals, vocabulary, logits.stride(0),
+        IGNORED=IGNORED, GRADIENT=in_place, STEP=min(next_power_of_2(vocabulary), 8192), num_warps=16,
+    )  # fmt: skip
 
 
 def cross_entropy_reference(logits: Tensor, targets: Tensor, losses: Tensor, with_gradient: bool) -> None:
@@ -38,7 +61,7 @@ def cross_entropy_reference(logits: Tensor, targets: Tensor, losses: Tensor, wit
 
 @triton.jit
 def cross_entropy_kernel(
-    logits, targets, losses, vocabulary, stride,
+    logits, targets, losses, log_totals, vocabulary, stride,
     IGNORED: tl.constexpr, GRADIENT: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
@@ -56,6 +79,8 @@ def cross_entropy_kernel(
     log_total = largest + tl.log(total)
     loss = tl.where(is_token, log_total - chosen, float("nan"))
     tl.store(losses + row, tl.where(target == IGNORED, 0.0, loss))
+    if log_totals is not None:  # Against an infinite total, every probability is zero.
+        tl.store(log_totals + row, tl.where(target == IGNORED, float("inf"), log_total))
     if GRADIENT:
         tl.debug_barrier()  # every warp has read `chosen` before any overwrites it
         for start in range(0, vocabulary, STEP):
@@ -63,3 +88,21 @@ def cross_entropy_kernel(
             values = tl.load(logits + column, mask=column < vocabulary).to(tl.float32)
             gradient = tl.exp(values - log_total) - (column == target.to(tl.int32)).to(tl.float32)
             tl.store(logits + column, tl.where(target == IGNORED, 0.0, gradient), mask=column < vocabulary)
+
+
+@triton.jit
+def _load_logits(inputs, row, block, column):
+    logits, stride, height, width, targets, log_totals = inputs
+    inside = (row < height)[:, None] & (column < width)[None, :]
+    return (
+        tl.load(logits + row.to(tl.int64)[:, None] * stride + column[None, :], inside, -float("inf")),
+        tl.load(log_totals + row, row < height, 0.0),
+        tl.load(targets + row, row < height, -1).to(tl.int32),
+        column,
+    )
+
+
+@triton.jit
+def _cross_entropy_gradient(logits, log_total, target, column):
+    probability = tl.exp(logits.to(tl.float32) - log_total[:, None])
+    return (tl.where(column[None, :] == target[:, None], probability - 1, probability),)

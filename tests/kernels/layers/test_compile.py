@@ -5,7 +5,7 @@ from galore_fp8.kernels.fp8.forms import Form
 from galore_fp8.kernels.fp8.quantize import forms_of, widen
 from galore_fp8.kernels.fp8.quantized import ROW_BLOCK, SQUARE_BLOCK
 from galore_fp8.kernels.gemm.unquantized import grouped_product
-from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_place
+from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_fp8, cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
 from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
@@ -43,12 +43,21 @@ def test_writing_both_forms_is_not_miscompiled(dtype, block, extra):
 
 
 @pytest.mark.parametrize("architecture", [90, *PORTABLE_ARCHITECTURES])
-def test_widening_compiles_without_spills(architecture):
+@pytest.mark.parametrize("blocks", [Form.NONE, Form.SQUARE])
+def test_widening_compiles_without_spills(architecture, blocks):
     x, starts = operand(256, 512), [torch.zeros((), dtype=torch.int32)] * 3
     with compile_for(architecture) as kernels:
-        widen(torch.empty(256, 384, dtype=torch.bfloat16), x, starts, 128)
+        widen(torch.empty(256, 384, dtype=torch.bfloat16), x, starts, 128, Form.COLUMNS | blocks)
     assert spilled_bytes(kernels[0]) == 0
     assert not shuffles_stack_pointer(kernels[0])
+
+
+def test_cross_entropy_in_fp8_compiles_without_spills():
+    logits, targets = torch.empty(256, 32000, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.long)
+    with compile_for(90) as kernels:
+        cross_entropy_in_fp8(logits, targets, torch.empty(256))
+    assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0]
+    assert not any(map(shuffles_stack_pointer, kernels))
 
 
 @pytest.mark.parametrize(
