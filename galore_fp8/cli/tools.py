@@ -199,7 +199,7 @@ def _print_choices(overrides: list[str], config_dir: str | None, width: int, lim
             "yes" if x else "no" for x in (gib <= limit, config.model.activation_checkpointing)
         )
         rows.append([choice, f"{gib:.1f}", fits, str(config.train.micro_batch_size), recomputes])
-    print(f"\nFrom the lowest loss for each token down, each with train.memory_limit_gib={limit:g}:")
+    print(f"\nFrom the highest rank down, each with train.memory_limit_gib={limit:g}:")
     print(format_table(rows))
     return any(row[2] == "yes" for row in rows)
 
