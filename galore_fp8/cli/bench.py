@@ -26,6 +26,7 @@ from galore_fp8.tools.bench.training.jobs import (
     GPU_DEFAULT,
     WORKLOADS,
     Job,
+    check_comparable,
     measure_jobs,
 )
 
@@ -194,6 +195,8 @@ def _training(argv: list[str]) -> int:
     rows = results.read_rows(folder)
     jobs = [] if arguments.plot_only else plan_jobs(arguments.cases, arguments.steps, arguments.profile)
     jobs = [job._replace(whole=arguments.whole) for job in jobs]
+    for job in jobs:
+        check_comparable(job, job.config)
     if jobs:
         _on_gpu()  # A GPU that cannot be used is one error, not one for each job.
     folder.mkdir(parents=True, exist_ok=True)
@@ -218,7 +221,8 @@ def _training(argv: list[str]) -> int:
         print(f"\n{results.table(workload, group)}", flush=True)
     results.plot(rows, folder)
     if finished := races.races(rows):
-        print("", *(f"{format_table(race.cells())}\n" for race in finished), sep="\n", end="")
+        for race in finished:
+            print(f"\nTime to a loss: {race.name}\n{format_table(race.cells(), 3)}")
         races.plot(finished, folder)
     print(f"\nMemory is the peak in GiB. Figures and plot: {folder}")
     return int(any(row["status"] != "ok" and CONTENDERS[row["contender"]].ours for row in fresh))

@@ -21,26 +21,32 @@ ROWS = [
 
 def test_a_loss_is_reached_by_the_shortest_run_that_ends_at_or_below_the_peers_best():
     (race,) = races.races(ROWS)
-    assert race.cells() == [
-        [
-            "quality on A: seconds to the loss of",
-            "val_loss",
-            "seeds",
-            "default",
-            "muon",
-            "compiled",
-            "torchao_muon",
-        ],
-        ["compiled", "3.0000", "1", "60.0 (0.60)", "90.0 (0.90)", "100.0 (1.00)", "120.0 (1.20)"],
-        ["torchao_muon", "2.8000", "1", "not reached", "90.0 (0.75)", "not reached", "120.0 (1.00)"],
+    assert race.cells()[1:] == [
+        ["compiled", "1", "default", "3.0000", "60.0", "0.60", "train.steps=975"],
+        ["compiled", "1", "muon", "2.7900", "90.0", "0.90", ""],
+        ["compiled", "1", "compiled", "3.0000", "100.0", "1.00", "optim.scale=0.01"],
+        ["compiled", "1", "torchao_muon", "2.8000", "120.0", "1.20", ""],
+        ["torchao_muon", "1", "default", "", "not reached", "", ""],
+        ["torchao_muon", "1", "muon", "2.7900", "90.0", "0.75", ""],
+        ["torchao_muon", "1", "compiled", "", "not reached", "", ""],
+        ["torchao_muon", "1", "torchao_muon", "2.8000", "120.0", "1.00", ""],
     ]
+
+
+def test_a_win_by_another_method_says_so():
+    (race,) = races.races([*ROWS, run("default", 2.7, 30.0, "optim.rank=full", "optim.rule=muon")])
+    assert race.cells()[1][2:] == ["default", "2.7000", "30.0", "0.30", "optim.rank=full optim.rule=muon"]
 
 
 def test_a_lucky_seed_wins_nothing():
     sides = {"compiled": [2.9, 3.1], "default": [2.85, 3.2], "muon": [2.5]}
     rows = [run(name, x, 50.0, f"seed={seed}") for name in sides for seed, x in enumerate(sides[name])]
     (race,) = races.races(rows)
-    assert race.cells()[1] == ["compiled", "3.0000", "2", "not reached", "not reached", "50.0 (1.00)"]
+    assert [row[1:5] for row in race.cells()[1:]] == [
+        ["2", "default", "", "not reached"],
+        ["2", "muon", "", "not reached"],
+        ["2", "compiled", "3.0000", "50.0"],
+    ]
 
 
 def test_a_peers_longer_run_is_a_goal_beside_the_shorter():
@@ -56,5 +62,5 @@ def test_another_model_or_text_is_another_race():
 def test_the_command_shows_the_race_and_plots_it(tmp_path, capsys):
     results.write_rows(tmp_path, ROWS)
     assert main(["bench", "training", "--plot-only", "--out", str(tmp_path)]) == 0
-    assert "90.0 (0.75)" in capsys.readouterr().out
+    assert "muon 2.7900 90.0 0.75" in " ".join(capsys.readouterr().out.split())
     assert (tmp_path / races.FIGURE).read_bytes().startswith(b"\x89PNG")

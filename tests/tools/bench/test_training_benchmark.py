@@ -52,6 +52,8 @@ def test_an_override_goes_to_the_case_before_it_or_else_to_all():
         (["tiny:ours"], "contender 'ours'"),
         (["tiny", "optim.rnk=1"], "optim.rnk"),
         (["tiny", "optim.rule=absent"], "optim.rule"),
+        (["--whole", "tiny:compiled", "model.pretrained=folder"], "loads no model.pretrained"),
+        (["--whole", "tiny:torchao_muon", "data.mask_documents=true"], "data.mask_documents"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(words, named, tmp_path, capsys):

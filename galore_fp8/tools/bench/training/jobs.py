@@ -126,6 +126,15 @@ _PEER_MODULES = ("galore_torch", "liger_kernel", "torchao", "trl", "peft", "bits
 _COMPILE_THREADS = 4
 
 
+def check_comparable(job: Job, config: Config) -> None:
+    """The pretraining peers start from random weights, attend across documents and count every token."""
+    if job.whole and CONTENDERS[job.contender].side == "peers":
+        if config.model.pretrained is not None:
+            raise ValueError(f"--whole: {job.contender} loads no model.pretrained; the trl_ contenders do")
+        if config.data.mask_documents:
+            raise ValueError(f"--whole: {job.contender} takes neither chats nor data.mask_documents")
+
+
 def check_unrepeated(job: Job, config: Config, sequences: int | None) -> None:
     """`config` is fitted to a corpus of so many `sequences`. Repeated text would blur the comparison."""
     epochs = config.train.steps * config.train.sequences(1) / (sequences or math.inf)

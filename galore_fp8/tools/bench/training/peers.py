@@ -20,7 +20,7 @@ from galore_fp8.tools.bench.lora import deepened_in_4_bits, with_adapters
 from galore_fp8.tools.bench.timing import FEWEST_SECONDS, memory, speed, whole_run
 from galore_fp8.tools.bench.trainer import import_galore_torch, timed_svds
 from galore_fp8.tools.bench.training import torchao_experts
-from galore_fp8.tools.bench.training.jobs import Job, check_unrepeated
+from galore_fp8.tools.bench.training.jobs import Job, check_comparable, check_unrepeated
 from galore_fp8.training.build import learning_rate, model_config, start_world
 from galore_fp8.training.corpus import fit_to_data, load_data
 from galore_fp8.training.device import limit_memory
@@ -65,7 +65,8 @@ def measure(job: Job) -> BenchRow:
 
 def train(job: Job) -> BenchRow:
     trainer = _Trainer(job)
-    check_unrepeated(job, config := trainer.config, trainer.corpus.train_sequences)
+    check_comparable(job, config := trainer.config)
+    check_unrepeated(job, config, trainer.corpus.train_sequences)
     trainer.make_optimizer()
     instants = [Instant(trainer.device)]
     for step in range(1, config.train.steps + 1):

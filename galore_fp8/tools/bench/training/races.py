@@ -23,11 +23,17 @@ class Finish(NamedTuple):
 
     contender: str
     length: str
+    tuning: str
     runs: dict[str, BenchRow]
 
     @property
     def name(self) -> str:
         return f"{self.contender} {self.length}".strip()
+
+    @property
+    def changes(self) -> str:
+        """What sets it apart from the contender as shipped."""
+        return f"{self.length} {self.tuning}".strip()
 
     def mean(self, key: str) -> float:
         return mean(row[key] or 0.0 for row in self.runs.values())  # A CPU has no figure for its memory.
@@ -66,14 +72,15 @@ class Race(NamedTuple):
         return min((x for x in rivals if x.loss <= goal.loss), key=lambda x: x.seconds, default=None)
 
     def cells(self) -> list[list[str]]:
-        """A table with a row for each goal. A cell has the seconds, and their ratio to the peer's own."""
-        table = [[f"{self.name}: seconds to the loss of", "val_loss", "seeds", *self.contenders]]
+        """A table with each contender's soonest run to each goal."""
+        table = [["the loss of", "seeds", "by", "val_loss", "seconds", "of the peer's", "with"]]
         for goal in self.goals:
-            runs = (self.soonest(name, goal) for name in self.contenders)
-            times = (
-                f"{x.seconds:.1f} ({x.seconds / goal.seconds:.2f})" if x else "not reached" for x in runs
-            )
-            table.append([goal.name, f"{goal.loss:.4f}", str(len(goal.runs)), *times])
+            for name in self.contenders:
+                figures = ["", "not reached", "", ""]
+                if run := self.soonest(name, goal):
+                    share = run.seconds / goal.seconds
+                    figures = [f"{run.loss:.4f}", f"{run.seconds:.1f}", f"{share:.2f}", run.changes]
+                table.append([goal.name, str(len(goal.runs)), name, *figures])
         return table
 
 
@@ -90,8 +97,8 @@ def races(rows: list[BenchRow]) -> list[Race]:
         for row in group:
             if "val_loss" in row:
                 finishes, contender = found[f"{name} on {row['device']}"], row["contender"]
-                finish = finishes.setdefault((contender, length, rates), Finish(contender, length, {}))
-                finish.runs[seed or "seed=0"] = row
+                key = (contender, length, rates)
+                finishes.setdefault(key, Finish(*key, {})).runs[seed or "seed=0"] = row
     return [race for name, each in found.items() if (race := Race(name, list(each.values()))).goals]
 
 
@@ -106,15 +113,18 @@ def plot(all_races: list[Race], folder: Path) -> None:
         for goal, axes in zip(race.goals, panels.subplots(1, len(race.goals), squeeze=False)[0], strict=True):
             for name in race.contenders:
                 contender, run = CONTENDERS[name], race.soonest(name, goal)
+                note = run.changes if run else "not reached"
                 axes.plot(
                     *(([run.mean("reserved_gib")], [run.seconds]) if run else ([], [])),
                     "o" if contender.ours else "s",
-                    label=contender.legend + ("" if run else " (not reached)"),
+                    label=contender.legend + (f" ({note})" if note else ""),
                 )
             axes.update_datalim([(0, 0)])
             axes.margins(0.15)
             axes.set(xlabel="GiB reserved", ylabel=f"seconds to a loss of {goal.loss:.3f}")
             axes.set(xlim=(0, None), ylim=(0, None))
-            axes.legend(fontsize=8, loc="lower left")
+            axes.set_title(f"the loss of {CONTENDERS[goal.contender].label}", fontsize=10)
+            for text in axes.legend(fontsize=8, loc="lower left").get_texts():
+                text.set_parse_math(False)
             axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(folder / FIGURE, dpi=150)
