@@ -4,7 +4,7 @@ gradient: full
 lr: 0.04
 scale: 0.02
 width_exponent: 0.125
-betas: [0.9, 0.95]
+betas: [0.8, 0.95]
 weight_decay: 0.01
 schedule: wsd
 decay: 1.0
