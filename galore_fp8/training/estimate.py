@@ -267,11 +267,11 @@ def _head_workspace(sizes: Sizes, tokens: int, trains: bool = True) -> int:
         return stream + cast + 3 * 4 * tokens * vocabulary
     chunk = sizes.compute * min(tokens, chunk_rows(tokens, vocabulary)) * vocabulary
     # A shard's gradient is formed whole before it is scattered. Others pass only through a cast's buffer.
-    gradient = sizes.sharded * sizes.weight * vocabulary * width + cast * min(GRADIENT_ROWS / vocabulary, 1)
+    whole = sizes.sharded * sizes.weight * vocabulary * width
     if trains and sizes.has_fp8_head:  # Its two forms of the head, of the input, and of a chunk's gradient.
         forms = 2 * (vocabulary + tokens) * width + round(chunk * _operand(sizes))
-        return stream + forms + chunk + sizes.sharded * sizes.weight * vocabulary * width
-    return stream + cast + chunk + trains * round(gradient)
+        return stream + forms + chunk + whole
+    return stream + cast + chunk + trains * round(whole + cast * min(GRADIENT_ROWS / vocabulary, 1))
 
 
 def _layer_copies(sizes: Sizes) -> list[float]:
