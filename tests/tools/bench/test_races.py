@@ -21,7 +21,9 @@ ROWS = [
 
 def test_a_loss_is_reached_by_the_shortest_run_that_ends_at_or_below_the_peers_best():
     (race,) = races.races(ROWS)
-    assert race.cells()[1:] == [
+    assert race.name == "quality on A"
+    assert race.cells() == [
+        ["the loss of", "seeds", "by", "val_loss", "seconds", "of the peer's", "with"],
         ["compiled", "1", "default", "3.0000", "60.0", "0.60", "train.steps=975"],
         ["compiled", "1", "muon", "2.7900", "90.0", "0.90", ""],
         ["compiled", "1", "compiled", "3.0000", "100.0", "1.00", "optim.scale=0.01"],
