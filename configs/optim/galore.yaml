@@ -8,6 +8,7 @@ width_exponent: 0.5
 betas: [0.8, 0.95]
 weight_decay: 0.01
 update_proj_gap: 50
+refresh: sketch
 cohorts: 4
 carry_moments: true
 schedule: wsd

@@ -19,6 +19,8 @@ _RIDGE = 1e-7
 _GRAM_SHIFT_PER_VECTOR = 1e-14
 # From this many multiply-adds a product, fp32 GEMMs would be most of a refresh's time on a GPU.
 _BF16_FROM = 2**31
+# One would train as well, but leaves the rows far from orthonormal where the singular values fall steeply.
+_SKETCH_ROUNDS = 2
 # Past this many matrices, torch's batched triangular solve leaves cuBLAS's fast routine.
 FAST_SOLVES = 8
 
@@ -114,20 +116,21 @@ def _iterated_bases(request: BasisRequest) -> Bases:
     if not isinstance(stack, Tensor):
         stack = first[None] if len(stack) == 1 else torch.stack(stack)
     stack = stack.to(torch.bfloat16 if in_bf16 else torch.float32)
+    rounds = _SKETCH_ROUNDS if request.method == "sketch" else None
     return Bases(
-        None if request.side == "right" else leading_rows(stack.mT, rank, request.seeds).mT,
-        None if request.side == "left" else leading_rows(stack, rank, request.seeds),
+        None if request.side == "right" else leading_rows(stack.mT, rank, request.seeds, rounds).mT,
+        None if request.side == "left" else leading_rows(stack, rank, request.seeds, rounds),
     )
 
 
-def leading_rows(grads: Tensor, rank: int, seeds: list[int]) -> Tensor:
+def leading_rows(grads: Tensor, rank: int, seeds: list[int], rounds: int | None = None) -> Tensor:
     """Q [n, rank, d] in fp32, whose orthonormal rows nearly span the top right singular vectors of [n, m, d].
 
     The products with `grads` run in its dtype. BF16 is enough: rounding a basis tilts it evenly in all
     directions, and each iteration takes out again what leaked towards the strong ones.
     """
     basis = _random_rows(seeds, rank, grads.shape[2], grads.device)
-    for _ in range(_rounds(rank)):
+    for _ in range(rounds or _rounds(rank)):
         scores = basis.to(grads.dtype) @ grads.mT
         # Otherwise the next product has the square of the gradient's scale, and may leave fp32's range.
         peak = torch.linalg.vector_norm(scores, torch.inf, dim=(1, 2), keepdim=True)

@@ -61,7 +61,7 @@ class Options:
     expert_rank: Annotated[int | None, Must(_COUNT.be, lambda x: x is None or _is_count(x))] = None
     update_proj_gap: Annotated[int, _COUNT] = 200
     proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std"
-    refresh: Literal["subspace", "svd"] = "subspace"
+    refresh: Literal["subspace", "sketch", "svd"] = "subspace"
     cohorts: Annotated[int | None, Must(_COUNT.be, lambda x: x is None or _is_count(x))] = None
     carry_moments: bool = False
     track_drift: bool = False

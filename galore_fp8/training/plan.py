@@ -222,7 +222,8 @@ def _savings(config: Config, model: Architecture) -> list[Settings]:
         ladder.insert(0, {"model.dtype": "bf16"})
     rank = optim.rank_for(width)
     projected = {"optim.method": "galore", "optim.gradient": "projected", "optim.residual": False}
-    projected["optim.refresh"] = "subspace"  # An exact SVD needs full gradients.
+    if optim.refresh == "svd":  # It needs full gradients.
+        projected["optim.refresh"] = "subspace"
     if not isinstance(rank, int):
         projected["optim.rank"] = rank = max(1, width // 4)
     ladder.append(projected)

@@ -29,7 +29,7 @@ def assert_orthonormal(rows, atol):
     torch.testing.assert_close(gram, torch.eye(gram.shape[-1]).double().expand_as(gram), rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize("method", ["subspace", "svd"])
+@pytest.mark.parametrize("method", ["subspace", "sketch", "svd"])
 @given(rows=st.integers(1, 70), columns=st.integers(1, 70), share=st.floats(0, 1))
 def test_bases_are_orthonormal_whatever_the_gradient(real_device, method, rows, columns, share):
     rank = max(1, round(share * min(rows, columns)))
@@ -38,13 +38,14 @@ def test_bases_are_orthonormal_whatever_the_gradient(real_device, method, rows, 
     )
     assert (left.shape, right.shape) == ((8, rows, rank), (8, rank, columns))
     for basis in (left.mT, right):
-        assert_orthonormal(basis, 1e-5 if method == "subspace" else 1e-4)
+        assert_orthonormal(basis, 1e-4 if method == "svd" else 1e-5)
 
 
+@pytest.mark.parametrize("rounds", [None, 2])
 @pytest.mark.parametrize("rank", [32, 64, 128])
-def test_bf16_products_give_orthonormal_bases_too(real_device, rank):
+def test_bf16_products_give_orthonormal_bases_too(real_device, rank, rounds):
     grads = torch.stack(awkward_gradients(160, 128)).to(real_device, torch.bfloat16)
-    assert_orthonormal(leading_rows(grads, rank, list(range(8))), 2e-4)
+    assert_orthonormal(leading_rows(grads, rank, list(range(8)), rounds), 2e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -56,6 +57,17 @@ def test_keeps_99_percent_of_the_exact_energy_from_any_seed(real_device, dtype, 
     stack = (grad * scale).to(real_device, dtype).repeat(len(seeds), 1, 1)
     kept = (grad @ leading_rows(stack, rank, seeds).cpu().mT).square().sum((1, 2))
     assert kept.min() > 0.99 * torch.linalg.svdvals(grad)[:rank].square().sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("power", [0.5, 1.0, 2.0])
+@pytest.mark.parametrize("rank", [64, 128])
+def test_a_sketch_keeps_97_percent_of_it(real_device, dtype, power, rank):
+    grad = decaying(288, 256, power)
+    bases = find([grad.to(real_device, dtype)] * 4, rank, method="sketch").right
+    assert_orthonormal(bases, 1e-5)
+    kept = (grad @ bases.cpu().mT).square().sum((1, 2))
+    assert kept.min() > 0.97 * torch.linalg.svdvals(grad)[:rank].square().sum()
 
 
 def test_depends_on_its_own_seed_alone_and_only_slightly_on_rounding(real_device):
