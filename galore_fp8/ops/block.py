@@ -17,7 +17,7 @@ from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form, Forms
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
-from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place
+from galore_fp8.kernels.layers.rope import Rotary, rope_backward
 from galore_fp8.kernels.layers.swiglu import swiglu_backward
 from galore_fp8.kernels.update.normalize import rescale
 from galore_fp8.ops.linear import Affine, Gradients, Kept, LinearGroup
@@ -58,10 +58,8 @@ class RotatedHeads(FusedPart):
         self.params = self.first.params
 
     def forward(self, x: Forms) -> tuple[Sequence[Tensor], list[Any]]:
-        joined = self.first.output(x)
-        q, k, v = (self.first.columns_of(joined, index) for index in range(3))
-        rope_in_place(q, k, self.rotary)
-        return (q, k, v), [*self.first.keep(x)]
+        joined = self.first.rotated_output(x, self.rotary)
+        return [self.first.columns_of(joined, index) for index in range(3)], [*self.first.keep(x)]
 
     def backward(self, grads: Sequence[Tensor], saved: list[Any], gradients: Gradients) -> Tensor:
         grad_joined = rope_backward(grads, self.rotary, self.first.gradient_forms())

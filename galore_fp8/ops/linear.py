@@ -25,6 +25,7 @@ from galore_fp8.kernels.dispatch import on_device
 from galore_fp8.kernels.fp8.forms import Form, Forms, Operand
 from galore_fp8.kernels.fp8.quantize import forms_of, widen
 from galore_fp8.kernels.fp8.quantized import Quantized
+from galore_fp8.kernels.layers.rope import Rotary, ends_product, rope_in_place, rope_of_product
 from galore_fp8.kernels.layers.swiglu import fuses_with_product, swiglu, swiglu_of_product
 from galore_fp8.ops.operands import check_fp8_dtypes, compute_dtype, fp8_or_warn, product, restore, save
 from galore_fp8.ops.weight import Stripe, Subspace, Weight, stack_starts
@@ -104,13 +105,22 @@ class LinearGroup:
     def gated_output(self, x: Forms, wanted: Form, keep_in_fp8: bool) -> tuple[Forms, Operand]:
         """`swiglu` of the output."""
         rows = x.by_rows()
-        is_plain = self.dtype == torch.bfloat16 and not self._biases and self._underflow is None
-        if is_plain and keep_in_fp8 and wanted == Form.ROWS:
+        if self._is_plain and keep_in_fp8 and wanted == Form.ROWS:
             experts = 1 if self.groups is None else len(self.groups) - 1
             if fuses_with_product(rows, self.starts[-1], experts):
                 weights = cast(Quantized, self._stacked(Form.ROWS))
                 return swiglu_of_product(cast(Quantized, rows), weights, self.groups)
         return swiglu(self.output(x), wanted, keep_in_fp8)
+
+    def rotated_output(self, x: Forms, rotary: Rotary) -> Tensor:
+        """The output, with RoPE on that of the first two layers."""
+        rows = x.by_rows()
+        if self._is_plain and ends_product(rows, self.starts[-1], rotary):
+            weights = cast(Quantized, self._stacked(Form.ROWS))
+            return rope_of_product(cast(Quantized, rows), weights, rotary, self.starts[2])
+        joined = self.output(x)
+        rope_in_place(self.columns_of(joined, 0), self.columns_of(joined, 1), rotary)
+        return joined
 
     def columns_of(self, joined: Tensor, index: int) -> Tensor:
         """One layer's part of the output."""
@@ -149,6 +159,11 @@ class LinearGroup:
             assert grad_output.plain is not None
             gradients[id(bias)] = self.columns_of(grad_output.plain, index).sum(0, dtype=bias.dtype)
         return gradients
+
+    @property
+    def _is_plain(self) -> bool:
+        """The output is the BF16 product and no more, so its GEMM may go on to the next op."""
+        return self.dtype == torch.bfloat16 and not self._biases and self._underflow is None
 
     def _forms(self, rows: bool, columns: bool) -> Form:
         if not self.fp8:

@@ -14,7 +14,14 @@ from galore_fp8.kernels.language import round_up
 from galore_fp8.kernels.layers.cross_entropy import cross_entropy_in_fp8, cross_entropy_in_place
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from galore_fp8.kernels.layers.qk_norm import norm_and_rotate, norm_and_rotate_backward
-from galore_fp8.kernels.layers.rope import Rotary, rope_backward, rope_in_place, rotate
+from galore_fp8.kernels.layers.rope import (
+    Rotary,
+    ends_product,
+    rope_backward,
+    rope_in_place,
+    rope_of_product,
+    rotate,
+)
 from galore_fp8.kernels.layers.swiglu import swiglu, swiglu_backward, swiglu_of_product
 from galore_fp8.kernels.product.operands import fp32_product
 from galore_fp8.smoke.probe import BF16_ERROR, E4M3_ERROR, Inputs, Probe, each_form
@@ -90,6 +97,12 @@ def rope(s: Inputs) -> Probe:
     results = [*each_form(call(), padded), (q, exact[0]), (k, exact[1])]
     if s.fp8:  # On Hopper, one form alone comes from another kernel.
         results += each_form(rope_backward(grads, rotary, Form.ROWS), padded)
+        rows = quantize(s.normal(s.tokens, s.width))
+        if ends_product(rows, qkv.shape[1], rotary):
+            weights = quantize(s.normal(qkv.shape[1], s.width) / s.width**0.5, SQUARE_BLOCK)
+            joined = fp32_product(dequantize(rows), dequantize(weights).T)
+            joined[:, :k_start] = rotate(joined[:, :k_start], rotary)
+            results.append((rope_of_product(rows, weights, rotary, k_start), joined))
     return Probe(qkv.shape, call, results, s.forms_error)
 
 

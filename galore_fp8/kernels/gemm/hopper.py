@@ -7,7 +7,8 @@ everything else that a warpgroup does, storing its last panel included, waits un
 
 Dense, grouped and split-K launches differ only in their spans (see `schedule`). `PLAN` holds the
 fields of a `Tiling`, and those that `hopper_launch` adds. With `PAIRS`, a tile's two panels are the same
-columns of the two halves of N, and that function stores them together.
+columns of the two halves of N, and that function stores them together. With `rotary`, the first columns are
+heads that RoPE turns.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from galore_fp8.kernels.gemm.hopper_rope import load_angles, turn_staged
 from galore_fp8.kernels.gemm.schedule import span_at, span_count, span_tiles, tile_at
 
 # What Gluon names differently, or lacks, between Triton 3.6 and 3.9.
@@ -246,7 +248,7 @@ SIZES = ["a_scale_stride", "b_scale_stride", "out_stride", "out_rows", "M", "N",
 def fp8_gemm_hopper(
     a, b, a_scale, b_scale, out_map, out, bounds, owners,
     a_scale_stride, b_scale_stride, out_stride, out_rows, M, N, K, spans, groups, PLAN: gl.constexpr,
-    PAIRS: gl.constexpr, second_map, scales,
+    PAIRS: gl.constexpr, second_map, scales, rotary,
 ):  # fmt: skip
     BITS: gl.constexpr = out.dtype.element_ty.primitive_bitwidth
     A_SLOTS: gl.constexpr = PLAN.stages * PLAN.warpgroups * PLAN.down
@@ -272,7 +274,7 @@ def fp8_gemm_hopper(
 
     sources = (a, b, a_scale, b_scale, a_scale_stride, b_scale_stride)
     ring = (a_ring, b_ring, a_scale_ring, b_scale_ring, full)
-    output = (staging, out_map, out, out_stride, out_rows, N, second_map, scales)
+    output = (staging, out_map, out, out_stride, out_rows, N, second_map, scales, rotary)
     work = ((M, N, K, spans, groups), bounds, owners)
     if PLAN.warpgroups == 2:
         gl.warp_specialize(
@@ -301,16 +303,21 @@ def store_panel(total, output, place, INDEX: gl.constexpr, GROUP: gl.constexpr, 
 
     `place` is the row and column of its first panel, and the range of rows that it may write.
     """
-    staging, out_map = output[0], output[1]
+    staging, out_map, rotary = output[0], output[1], output[8]
     row, column, first, last = place
     row, column = row + INDEX % PLAN.down * 64, column + INDEX % PLAN.across * 128
     WIDTH: gl.constexpr = staging.shape[2]
     buffers = [staging.index(GROUP * PLAN.buffers + i) for i in (0, 1)[: PLAN.buffers]]
     pieces = _pieces(total.to(staging.dtype), WIDTH)
+    if rotary is not None:
+        turns = column < rotary[3]
+        cos, sin = load_angles(rotary, row, turns, PLAN.half_head)
     for start in gl.static_range(0, len(pieces), PLAN.buffers):
         tma.store_wait(0)
         for i in gl.static_range(PLAN.buffers):
             buffers[i].store(pieces[start + i])
+        if rotary is not None and turns:
+            turn_staged(buffers, cos, sin)
         at = column + start * WIDTH
         if out_map is None:
             for i in gl.static_range(PLAN.buffers):

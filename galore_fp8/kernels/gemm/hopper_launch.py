@@ -13,7 +13,7 @@ from galore_fp8.kernels.dispatch import free_multiprocessors
 from galore_fp8.kernels.fp8.quantized import BLOCK, ROW_BLOCK, Quantized
 from galore_fp8.kernels.gemm.hopper import fp8_gemm_hopper
 from galore_fp8.kernels.gemm.hopper_swiglu import store_gated
-from galore_fp8.kernels.gemm.schedule import Problem, Tiling
+from galore_fp8.kernels.gemm.schedule import Layout, Problem, Tiling
 from galore_fp8.kernels.language import ceil_div, round_up
 from galore_fp8.kernels.relaunch import Launch, launch
 
@@ -54,14 +54,27 @@ def launch_gated(
 
     Any `offsets` give each matrix of b its rows of a, in whole tiles.
     """
-    a, b = (q if q.data.dim() == 3 else Quantized(q.data[None], q.scale[None], q.block) for q in (a, b))
     inner_map = _matrix_map(inner.data[None], len(inner.data), 64)
     pairs = (store_gated, inner_map, (gate_up.scale, inner.scale, inner.scale.stride(1)))
-    problem = Problem("dense" if offsets is None else "offsets", a, b, gate_up.data[None], offsets)
-    launch_hopper(problem, tiling, pairs)
+    layout: Layout = "dense" if offsets is None else "offsets"
+    launch_hopper(Problem(layout, _as_stack(a), _as_stack(b), gate_up.data[None], offsets), tiling, pairs)
 
 
-def launch_hopper(problem: Problem, tiling: Tiling, pairs: Sequence[Any] = (None,) * 3) -> Launch | None:
+def launch_rotated(
+    a: Quantized, b: Quantized, out: Tensor, tables: Sequence[Tensor], columns: int, tiling: Tiling
+) -> None:
+    """A fresh BF16 `out` = a bᵀ, with RoPE's cos and sin `tables` applied to its first `columns`."""
+    problem = Problem("dense", _as_stack(a), _as_stack(b), out[None])
+    launch_hopper(problem, tiling, rotary=(*tables, len(tables[0]), columns))
+
+
+def _as_stack(q: Quantized) -> Quantized:
+    return q if q.data.dim() == 3 else Quantized(q.data[None], q.scale[None], q.block)
+
+
+def launch_hopper(
+    problem: Problem, tiling: Tiling, pairs: Sequence[Any] = (None,) * 3, rotary: Sequence[Any] | None = None
+) -> Launch | None:
     """Returns the same launch for other operands that are laid out alike, if this one was all it took."""
     a, b, out = problem.a, problem.b, problem.out
     sizes = M, N, _, spans, _ = problem.sizes
@@ -83,13 +96,13 @@ def launch_hopper(problem: Problem, tiling: Tiling, pairs: Sequence[Any] = (None
         programs = ceil_div(most_tiles, ceil_div(most_tiles, programs))
     plan = _plan(
         tiling, layout=problem.layout, zero_rest=problem.zero_rest, accumulate=problem.accumulate,
-        row_scaled=row_scaled,
+        row_scaled=row_scaled, half_head=rotary and rotary[0].shape[1],
         # Whether a tile can reach into the rows of another span.
         has_edges=M % tiling.rows > 0 if problem.layout == "depth" else problem.layout != "dense",
     )  # fmt: skip
     tensors = (_data_map(a, 64), _data_map(b, BLOCK), a_scale, b_scale, out_map, out)
     strides = (a_scale_stride, b_scale_stride, out.stride(1), out_rows)
-    rest = (problem.bounds, problem.owners, *strides, *sizes, plan, *pairs)
+    rest = (problem.bounds, problem.owners, *strides, *sizes, plan, *pairs, rotary)
     again = launch(fp8_gemm_hopper, out.device, programs, *tensors, *rest, num_warps=4, maxnreg=168)
     sources = (a.data, b.data, a.scale, b.scale, out, out)
     as_given = all(x is y or getattr(x, "base", None) is y for x, y in zip(tensors, sources, strict=True))

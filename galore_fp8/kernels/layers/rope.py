@@ -11,18 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from galore_fp8.kernels.dispatch import Tier, tier
+from galore_fp8.kernels.dispatch import Tier, free_multiprocessors, tier
 from galore_fp8.kernels.fp8.forms import (
     SQUARE_TILE,
     THIN_TILE,
     Form,
     Forms,
+    Operand,
     emit,
     load_raw,
     tile_columns,
     tile_rows,
 )
-from galore_fp8.kernels.fp8.quantized import BLOCK
+from galore_fp8.kernels.fp8.quantized import BLOCK, Quantized
+from galore_fp8.kernels.gemm.schedule import Tiling, choose_tiling
 from galore_fp8.kernels.language import ceil_div, next_power_of_2, round_up, tl, triton
 
 PAIRS_PER_PROGRAM = 1024
@@ -57,6 +59,26 @@ def rope_in_place(q: Tensor, k: Tensor, rotary: Rotary) -> None:
         q, k.storage_offset() - q.storage_offset(), *rotary, len(q), q.stride(0), length,
         Q_HEADS=q_heads, HEADS=heads, HALF=half, LANES=lanes, COUNT=heads_per_program,
     )  # fmt: skip
+
+
+def ends_product(x: Operand, N: int, rotary: Rotary) -> bool:
+    """Whether `rope_of_product` takes x and N rows of weights: where the GEMM alone would not split K."""
+    if not (isinstance(x, Quantized) and tier(x.data.device) == Tier.HOPPER and len(x.data)):
+        return False
+    return rotary.cos.shape[1] in (32, 64) and _tiling(x, N)[1] == 1
+
+
+def rope_of_product(x: Quantized, weights: Quantized, rotary: Rotary, columns: int) -> Tensor:
+    """The BF16 product `x @ weights.T` with its first `columns` rotated. They and N are whole blocks."""
+    from galore_fp8.kernels.gemm.hopper_launch import launch_rotated  # Gluon has no stand-in to import
+
+    out = x.data.new_empty(x.shape[0], weights.shape[0], dtype=torch.bfloat16)
+    launch_rotated(x, weights, out, rotary, columns, _tiling(x, weights.shape[0])[0])
+    return out
+
+
+def _tiling(x: Quantized, N: int) -> tuple[Tiling, int]:
+    return choose_tiling(x.shape[0], N, x.shape[1], 1, False, free_multiprocessors(x.data.device), True)
 
 
 def rope_backward(grads: Sequence[Tensor], rotary: Rotary, wanted: Form) -> Forms:
