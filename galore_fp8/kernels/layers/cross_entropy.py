@@ -42,9 +42,10 @@ def _launch(
     logits: Tensor, targets: Tensor, losses: Tensor, log_totals: Tensor | None, in_place: bool
 ) -> None:
     rows, vocabulary = logits.shape
+    warps = 16 if in_place else 4  # With few rows in flight, a second pass finds them in L2.
     cross_entropy_kernel[(rows,)](
         logits, targets, losses, log_totals, vocabulary, logits.stride(0),
-        IGNORED=IGNORED, GRADIENT=in_place, STEP=min(next_power_of_2(vocabulary), 8192), num_warps=16,
+        IGNORED=IGNORED, GRADIENT=in_place, STEP=min(next_power_of_2(vocabulary), 8192), num_warps=warps,
     )  # fmt: skip
 
 

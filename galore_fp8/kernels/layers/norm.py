@@ -15,8 +15,7 @@ from galore_fp8.kernels.language import ceil_div, next_power_of_2, tl, triton
 
 TILE_ELEMENTS = 4096
 ELEMENTS_PER_WARP = 512
-BACKWARD_ELEMENTS_PER_WARP = 256  # backward holds more of each
-BACKWARD_PROGRAMS_PER_SM = 2
+NARROW = 2048
 _TRANSPOSED = Form.COLUMNS | Form.SQUARE
 
 
@@ -31,7 +30,7 @@ def add_rms_norm(
     direct = wanted & ~Form.COLUMNS | Form.PLAIN if Form.COLUMNS in wanted else wanted
     out = Forms.empty(hidden.shape, direct, hidden.new_empty(0, dtype=dtype))
     if out.takes_kernel(hidden.device):
-        tile = _tile(width, ELEMENTS_PER_WARP)
+        tile = _tile(width, TILE_ELEMENTS, ELEMENTS_PER_WARP)
         add_rms_norm_kernel[(ceil_div(height, tile["ROWS"]),)](
             hidden, None if pending is None else pending.contiguous(), weight, total, inverse_rms,
             out.plain, out.sinks()[1], height, width, eps, **tile,
@@ -56,8 +55,8 @@ def rms_norm_backward(
     grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
     out = Forms(grad_x, Forms.empty(x.shape, wanted & Form.ROWS, x).rows)
     if out.takes_kernel(x.device):
-        tile = _tile(width, BACKWARD_ELEMENTS_PER_WARP)
-        programs = min(ceil_div(height, tile["ROWS"]), BACKWARD_PROGRAMS_PER_SM * multiprocessors(x.device))
+        tile, resident = _backward_tile(width)
+        programs = min(ceil_div(height, tile["ROWS"]), resident * multiprocessors(x.device))
         weight_terms = x.new_empty(programs, width, dtype=torch.float32)
         rms_norm_backward_kernel[(programs,)](
             grad_y.contiguous(), None if grad_stream is None else grad_stream.contiguous(), x, inverse_rms,
@@ -79,9 +78,16 @@ def _completed(direct: Forms, wanted: Form) -> Forms:
     return Forms(direct.plain if Form.PLAIN in wanted else None, direct.rows, columns)
 
 
-def _tile(width: int, per_warp: int) -> dict[str, int]:
+def _backward_tile(width: int) -> tuple[dict[str, int], int]:
+    """With the programs an SM. Each waits for a whole tile, so narrow rows go in more, smaller ones."""
+    if width <= NARROW:
+        return _tile(width, NARROW, ELEMENTS_PER_WARP), 4
+    return _tile(width, TILE_ELEMENTS, ELEMENTS_PER_WARP // 2), 2
+
+
+def _tile(width: int, elements: int, per_warp: int) -> dict[str, int]:
     padded = max(next_power_of_2(width), BLOCK)
-    rows = max(TILE_ELEMENTS // padded, 1)
+    rows = max(elements // padded, 1)
     return {"ROWS": rows, "WIDTH": padded, "num_warps": min(rows * padded // per_warp, 32)}
 
 
