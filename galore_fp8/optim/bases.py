@@ -15,12 +15,13 @@ Side = Literal["left", "right", "both", "none"]
 # We iterate with GᵀG + μI, which has the singular vectors of G but full rank whatever G is: directions that
 # G lacks are filled from the random start, with no branch and so no host sync. This is μ over ‖G‖².
 _RIDGE = 1e-7
+# After one round, such a row can still hold enough of the strong directions for its image to be little else.
+# A sketch has no later rounds to mend that, so it keeps this much of each row, over its image's length.
+_ROW_RIDGE = 0.03
 # Rounding moves the eigenvalues of a Gram matrix of r unit vectors by about r·1e-16.
 _GRAM_SHIFT_PER_VECTOR = 1e-14
 # From this many multiply-adds a product, fp32 GEMMs would be most of a refresh's time on a GPU.
 _BF16_FROM = 2**31
-# One would train as well, but leaves the rows far from orthonormal where the singular values fall steeply.
-_SKETCH_ROUNDS = 2
 # Past this many matrices, torch's batched triangular solve leaves cuBLAS's fast routine.
 FAST_SOLVES = 8
 
@@ -116,27 +117,30 @@ def _iterated_bases(request: BasisRequest) -> Bases:
     if not isinstance(stack, Tensor):
         stack = first[None] if len(stack) == 1 else torch.stack(stack)
     stack = stack.to(torch.bfloat16 if in_bf16 else torch.float32)
-    rounds = _SKETCH_ROUNDS if request.method == "sketch" else None
+    sketch = request.method == "sketch"
     return Bases(
-        None if request.side == "right" else leading_rows(stack.mT, rank, request.seeds, rounds).mT,
-        None if request.side == "left" else leading_rows(stack, rank, request.seeds, rounds),
+        None if request.side == "right" else leading_rows(stack.mT, rank, request.seeds, sketch).mT,
+        None if request.side == "left" else leading_rows(stack, rank, request.seeds, sketch),
     )
 
 
-def leading_rows(grads: Tensor, rank: int, seeds: list[int], rounds: int | None = None) -> Tensor:
+def leading_rows(grads: Tensor, rank: int, seeds: list[int], sketch: bool = False) -> Tensor:
     """Q [n, rank, d] in fp32, whose orthonormal rows nearly span the top right singular vectors of [n, m, d].
 
     The products with `grads` run in its dtype. BF16 is enough: rounding a basis tilts it evenly in all
     directions, and each iteration takes out again what leaked towards the strong ones.
     """
     basis = _random_rows(seeds, rank, grads.shape[2], grads.device)
-    for _ in range(rounds or _rounds(rank)):
+    for done in range(math.ceil(_rounds(rank) / 2) if sketch else _rounds(rank)):
         scores = basis.to(grads.dtype) @ grads.mT
         # Otherwise the next product has the square of the gradient's scale, and may leave fp32's range.
         peak = torch.linalg.vector_norm(scores, torch.inf, dim=(1, 2), keepdim=True)
         image = (scores.div_(peak) @ grads).nan_to_num_(0, 0, 0).double()
-        longest = torch.linalg.vector_norm(image, dim=2, keepdim=True).amax(1, keepdim=True)
-        basis = _orthonormalize(image.div_(longest.clamp_(min=1e-300)).add_(basis, alpha=_RIDGE))
+        lengths = torch.linalg.vector_norm(image, dim=2, keepdim=True)
+        longest = lengths.amax(1, keepdim=True).clamp_(min=1e-300)
+        if sketch and done:
+            image.addcmul_(basis, lengths, value=_ROW_RIDGE)
+        basis = _orthonormalize(image.div_(longest).add_(basis, alpha=_RIDGE))
     if 2 * rank > grads.shape[2]:
         # So many rows can be too nearly dependent for one Cholesky QR, when the gradient's rank is low.
         basis = _orthonormalize(basis)

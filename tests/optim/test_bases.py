@@ -41,11 +41,11 @@ def test_bases_are_orthonormal_whatever_the_gradient(real_device, method, rows, 
         assert_orthonormal(basis, 1e-4 if method == "svd" else 1e-5)
 
 
-@pytest.mark.parametrize("rounds", [None, 2])
+@pytest.mark.parametrize("sketch", [False, True])
 @pytest.mark.parametrize("rank", [32, 64, 128])
-def test_bf16_products_give_orthonormal_bases_too(real_device, rank, rounds):
+def test_bf16_products_give_orthonormal_bases_too(real_device, rank, sketch):
     grads = torch.stack(awkward_gradients(160, 128)).to(real_device, torch.bfloat16)
-    assert_orthonormal(leading_rows(grads, rank, list(range(8)), rounds), 2e-4)
+    assert_orthonormal(leading_rows(grads, rank, list(range(8)), sketch), 2e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -61,13 +61,23 @@ def test_keeps_99_percent_of_the_exact_energy_from_any_seed(real_device, dtype, 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("power", [0.5, 1.0, 2.0])
-@pytest.mark.parametrize("rank", [64, 128])
+@pytest.mark.parametrize("rank", [16, 64, 128])
 def test_a_sketch_keeps_97_percent_of_it(real_device, dtype, power, rank):
     grad = decaying(288, 256, power)
     bases = find([grad.to(real_device, dtype)] * 4, rank, method="sketch").right
     assert_orthonormal(bases, 1e-5)
     kept = (grad @ bases.cpu().mT).square().sum((1, 2))
     assert kept.min() > 0.97 * torch.linalg.svdvals(grad)[:rank].square().sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sketch", [False, True])
+@pytest.mark.parametrize("used", [64, 200])
+def test_a_gradient_may_fill_only_part_of_a_large_basis(real_device, dtype, sketch, used):
+    of_low_rank = randn(512, used) @ randn(used, 512, seed=1)
+    with_dead_inputs = randn(512, 512) * (torch.arange(512) < used)
+    grads = torch.stack([of_low_rank, with_dead_inputs]).to(real_device, dtype)
+    assert_orthonormal(leading_rows(grads, 256, [0, 1], sketch), 1e-5)
 
 
 def test_depends_on_its_own_seed_alone_and_only_slightly_on_rounding(real_device):
