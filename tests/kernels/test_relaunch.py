@@ -119,7 +119,8 @@ def test_a_tiling_that_a_test_forces_is_not_displaced_by_an_earlier_plan(gemm_la
     for forced in each_tiling(SQUARE_BLOCK):
         with forced:
             blockwise_gemm(**problem())
-    assert len({arguments[-4].traits for _, _, arguments in gemm_launches}) == len(gemm_launches) > 1
+    plans = {x.traits for _, _, arguments in gemm_launches for x in arguments if hasattr(x, "stages")}
+    assert len(plans) == len(gemm_launches) > 1
 
 
 @pytest.mark.parametrize("repacked", ["scale", "data", "out"])
