@@ -79,8 +79,7 @@ def gated_activation(s: Inputs) -> Probe:
 def rope(s: Inputs) -> Probe:
     heads = s.model.num_attention_heads, s.model.key_value_heads, s.model.key_value_heads
     widths = [count * s.model.head_size for count in heads]
-    angles = s.normal(s.tokens // 2, s.model.head_size // 2, dtype=torch.float32)
-    rotary = Rotary(angles.cos().half(), angles.sin().half())  # as a model has them beside BF16
+    rotary = _rotary(s)
     qkv = s.normal(s.tokens, sum(round_up(width, BLOCK) for width in widths))
     k_start = round_up(widths[0], BLOCK)
     q, k = qkv[:, : widths[0]], qkv[:, k_start : k_start + widths[1]]
@@ -108,8 +107,7 @@ def rope(s: Inputs) -> Probe:
 
 def qk_norm(s: Inputs) -> Probe:
     size, eps = s.model.head_size, s.model.rms_norm_eps
-    angles = s.normal(s.tokens // 2, size // 2, dtype=torch.float32)
-    rotary, weight = Rotary(angles.cos().half(), angles.sin().half()), s.normal(size)
+    rotary, weight = _rotary(s), s.normal(size)
     x, grad, grad_x = (s.normal(s.tokens, s.model.num_attention_heads * size) for _ in range(3))
 
     def call() -> tuple[Tensor, Tensor]:
@@ -137,6 +135,12 @@ def cross_entropy(s: Inputs, in_fp8: bool = False) -> Probe:
     in_place = functools.partial(cross_entropy_in_place, logits, targets, losses, True)
     in_place()
     return Probe(logits.shape, in_place, [*results, (logits, exact_grad)], BF16_ERROR)
+
+
+def _rotary(s: Inputs) -> Rotary:
+    """In fp16, as a model has it beside BF16."""
+    angles = s.normal(s.tokens // 2, s.model.head_size // 2, dtype=torch.float32)
+    return Rotary(angles.cos().half(), angles.sin().half())
 
 
 def _gated(gate_up: Tensor) -> Tensor:

@@ -51,6 +51,10 @@ class Quantized:
     def shape(self) -> torch.Size:
         return self.data.shape
 
+    def as_stack(self) -> Quantized:
+        """A matrix as a stack of one. A stack stays as it is."""
+        return self if self.data.dim() == 3 else Quantized(self.data[None], self.scale[None], self.block)
+
     def narrow(self, dim: int, start: int, length: int) -> Quantized:
         """A view of a matrix's rows (dim 0) or columns (dim 1), from a block's boundary."""
         if length == self.data.shape[dim]:

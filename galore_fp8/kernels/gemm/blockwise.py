@@ -116,10 +116,11 @@ def _gemm(
     if (repeat := _planned.get(key)) is not None:
         repeat(*operands)
         return
-    a = Quantized(_stack(a_data), _stack(a_scale), ROW_BLOCK)
-    b = Quantized(_stack(b_data), _stack(b_scale), ROW_BLOCK if b_block == 1 else SQUARE_BLOCK)
+    a = Quantized(a_data, a_scale, ROW_BLOCK).as_stack()
+    b = Quantized(b_data, b_scale, ROW_BLOCK if b_block == 1 else SQUARE_BLOCK).as_stack()
+    stack = out if out.dim() == 3 else out[None]
     bounds = None if bounds is None else bounds.contiguous()
-    problem = Problem(cast(Layout, layout), a, b, _stack(out), bounds, owners, accumulate, zero_rest)
+    problem = Problem(cast(Layout, layout), a, b, stack, bounds, owners, accumulate, zero_rest)
     if (repeat := _solve(problem, group_rows)) is not None:
         _planned[key] = repeat
 
@@ -161,10 +162,6 @@ def _run(problem: Problem, group_rows: int) -> Launch | None:
         partials, out, M, N, splits, *partials.stride()[:2], *out.stride()[1:], ACCUMULATE=problem.accumulate
     )
     return None
-
-
-def _stack(x: Tensor) -> Tensor:
-    return x if x.dim() == 3 else x.unsqueeze(0)
 
 
 def _launch(problem: Problem, tiling: Tiling) -> Launch | None:

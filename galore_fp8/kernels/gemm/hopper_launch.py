@@ -57,19 +57,15 @@ def launch_gated(
     inner_map = _matrix_map(inner.data[None], len(inner.data), 64)
     pairs = (store_gated, inner_map, (gate_up.scale, inner.scale, inner.scale.stride(1)))
     layout: Layout = "dense" if offsets is None else "offsets"
-    launch_hopper(Problem(layout, _as_stack(a), _as_stack(b), gate_up.data[None], offsets), tiling, pairs)
+    launch_hopper(Problem(layout, a.as_stack(), b.as_stack(), gate_up.data[None], offsets), tiling, pairs)
 
 
 def launch_rotated(
     a: Quantized, b: Quantized, out: Tensor, tables: Sequence[Tensor], columns: int, tiling: Tiling
 ) -> None:
     """A fresh BF16 `out` = a bᵀ, with RoPE's cos and sin `tables` applied to its first `columns`."""
-    problem = Problem("dense", _as_stack(a), _as_stack(b), out[None])
+    problem = Problem("dense", a.as_stack(), b.as_stack(), out[None])
     launch_hopper(problem, tiling, rotary=(*tables, len(tables[0]), columns))
-
-
-def _as_stack(q: Quantized) -> Quantized:
-    return q if q.data.dim() == 3 else Quantized(q.data[None], q.scale[None], q.block)
 
 
 def launch_hopper(
