@@ -20,7 +20,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from galore_fp8.kernels.gemm.hopper_rope import load_angles, turn_staged
+from galore_fp8.kernels.gemm.hopper_rope import halves, load_angles, turn_staged
 from galore_fp8.kernels.gemm.schedule import span_at, span_count, span_tiles, tile_at
 
 # What Gluon names differently, or lacks, between Triton 3.6 and 3.9.
@@ -337,17 +337,12 @@ def store_panel(total, output, place, INDEX: gl.constexpr, GROUP: gl.constexpr, 
 
 
 @gluon.jit
-def _halves(x):
-    return x.reshape((x.shape[0], 2, x.shape[1] // 2)).permute((0, 2, 1)).split()
-
-
-@gluon.jit
 def _pieces(panel, WIDTH: gl.constexpr):
-    left, right = _halves(panel)
+    left, right = halves(panel)
     if WIDTH == 64:
         return left, right
     else:
-        return _halves(left) + _halves(right)
+        return halves(left) + halves(right)
 
 
 @gluon.jit

@@ -34,6 +34,12 @@ def turn_staged(pieces, cos, sin):
 
 
 @gluon.jit
+def halves(x):
+    """The left and the right half of a tile's columns."""
+    return x.reshape((x.shape[0], 2, x.shape[1] // 2)).permute((0, 2, 1)).split()
+
+
+@gluon.jit
 def _turned(a, b, cos, sin):
     a, b, cos, sin = a.to(gl.float32), b.to(gl.float32), cos.to(gl.float32), sin.to(gl.float32)
     return (a * cos - b * sin).to(gl.bfloat16), (b * cos + a * sin).to(gl.bfloat16)
@@ -41,7 +47,7 @@ def _turned(a, b, cos, sin):
 
 @gluon.jit
 def _turned_head(head, cos, sin):
-    a, b = head.reshape((64, 2, 32)).permute((0, 2, 1)).split()
+    a, b = halves(head)
     a = gl.convert_layout(a, cos.type.layout, assert_trivial=True)
     b = gl.convert_layout(b, cos.type.layout, assert_trivial=True)
     a, b = _turned(a, b, cos, sin)
