@@ -249,7 +249,11 @@ class GaLoreAdamW(Optimizer):
         if set_to_none:
             for param in self.homes:
                 param.grad = None
-            return
+        self.zero_full_gradients()
+
+    @torch.no_grad()
+    def zero_full_gradients(self) -> None:
+        """Zero each `.grad` in place. Right after `step`, that is all that `zero_grad` has left to do."""
         for grads in _by_device_and_dtype([p.grad for p in self.homes if p.grad is not None]):
             torch._foreach_zero_(grads)
 

@@ -111,7 +111,7 @@ class Stepper:
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
+        optimizer.zero_full_gradients()
 
         values |= {"loss": loss, "grad_norm": grad_norm, "applied": applied}
         outcome = StepResult(step, {"lr": lr, "bytes_sent": run.parallel.bytes_sent}, values, start)
