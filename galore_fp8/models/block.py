@@ -35,7 +35,7 @@ class RMSNorm(nn.Module):
         self.eps = config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
 class Attention(nn.Module):
@@ -81,8 +81,7 @@ class NormedAttention(Attention):
         self.q_norm, self.k_norm = RMSNorm(config, self.head_size), RMSNorm(config, self.head_size)
 
     def queries_and_keys(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        dtype = self.q_norm.weight.dtype
-        q, k = (each.unflatten(1, (-1, self.head_size)).to(dtype) for each in super().queries_and_keys(x))
+        q, k = (each.unflatten(1, (-1, self.head_size)) for each in super().queries_and_keys(x))
         return self.q_norm(q).flatten(1), self.k_norm(k).flatten(1)
 
     def fused_heads(self, positions: Positions, fp8: bool, dtype: torch.dtype) -> RotatedHeads:

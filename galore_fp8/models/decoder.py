@@ -144,6 +144,8 @@ class Decoder(nn.Module):
         embedding, ids, pending = self.model.embed_tokens, tokens.flatten(), None
         is_bare = fused and not obstacle_to_skipping([embedding])
         hidden = embed(ids, Weight.of(embedding.weight).value()) if is_bare else embedding(ids)
+        if fused and compute_dtype(hidden) == torch.bfloat16:  # fp16 lacks the range for a residual stream.
+            hidden = hidden.bfloat16()
         positions = Positions.of(tokens, offsets, self.config, compute_dtype(hidden))
         layers, hooked = range(len(self.model.layers)), set()
 

@@ -42,6 +42,7 @@ class Sizes:
     Attributes:
         weight, operand, compute: The bytes of a parameter, of a value that a layer's GEMM reads, and of one
             that it writes.
+        stream: The bytes of a value of the residual stream.
         queries, keys: The widths of q and of k.
         held: The bytes of the "weights", "gradients", "moments" and "bases", which stay from step to step.
         matrices: The elements of each matrix.
@@ -54,6 +55,7 @@ class Sizes:
         self.config, self.model = config, model
         self.weight, self.operand = _BYTES[config.model.dtype], _BYTES[config.precision]
         self.compute = max(2, self.operand)
+        self.stream = min(self.weight, self.compute) if config.model.fused else self.weight
         self.sharded = config.parallel.strategy == "fsdp"
         self.queries, self.keys = (
             n * model.head_size for n in (model.num_attention_heads, model.key_value_heads)
@@ -182,7 +184,7 @@ def _forward_backward(sizes: Sizes) -> Usage:
     if config.model.activation_checkpointing:
         span = min(config.model.checkpoint_span, model.num_hidden_layers)
         inputs = math.ceil(model.num_hidden_layers / span) + span - 1
-        saved, backward = inputs * sizes.weight * model.hidden_size, backward + layer
+        saved, backward = inputs * sizes.stream * model.hidden_size, backward + layer
     copies = _layer_copies(sizes)
     reuses = sizes.reuses_weights
     gathers_fp8 = sizes.sharded and sizes.operand == 1 and config.model.dtype != "8bit"
@@ -203,7 +205,7 @@ def _evaluation(sizes: Sizes) -> int:
         return 0
     # Only the form that forward reads.
     copies = [size / (2 if sizes.operand == 1 else 1) for size in _layer_copies(sizes)]
-    stream = (3 * sizes.weight + 2 * sizes.compute) * model.hidden_size
+    stream = (3 * sizes.stream + 2 * sizes.compute) * model.hidden_size
     stream += sizes.compute * (sizes.queries + 2 * sizes.keys)
     inner = (2 * sizes.compute + _operand(sizes)) * (model.moe_intermediate_size or model.intermediate_size)
     layer = tokens * (stream + (sizes.rows_per_token * (inner + sizes.compute * model.hidden_size) or inner))
@@ -220,7 +222,7 @@ def _operand(sizes: Sizes) -> float:
 def _saved_per_token(sizes: Sizes) -> float:
     """What one layer keeps for backward."""
     model, operand, fused = sizes.model, _operand(sizes), sizes.fused
-    total: float = 2 * sizes.weight * model.hidden_size + 4 * model.num_attention_heads
+    total: float = 2 * sizes.stream * model.hidden_size + 4 * model.num_attention_heads
     total += sizes.compute * 2 * (sizes.queries + sizes.keys)
     if sizes.experts:
         total += _saved_by_experts(sizes)
@@ -252,7 +254,7 @@ def _saved_by_experts(sizes: Sizes) -> float:
 def _backward_per_token(sizes: Sizes) -> float:
     """A layer's backward peaks in SwiGLU's: the gradients of inner and of gate and up, and inner again."""
     model, forms = sizes.model, 2 * _operand(sizes) if sizes.operand == 1 else sizes.operand
-    stream = (sizes.weight + sizes.compute + forms) * model.hidden_size
+    stream = (sizes.stream + sizes.compute + forms) * model.hidden_size
     inner = (sizes.compute + 2 * forms + _operand(sizes)) * (
         model.moe_intermediate_size or model.intermediate_size
     )
@@ -262,7 +264,7 @@ def _backward_per_token(sizes: Sizes) -> float:
 def _head_workspace(sizes: Sizes, tokens: int, trains: bool = True) -> int:
     vocabulary, width = sizes.model.vocab_size, sizes.model.hidden_size
     cast = 0 if sizes.weight == sizes.compute else sizes.compute * vocabulary * width
-    stream = 2 * (sizes.weight + sizes.compute) * tokens * width
+    stream = 2 * (sizes.stream + sizes.compute) * tokens * width
     if not sizes.config.model.fused:
         return stream + cast + 3 * 4 * tokens * vocabulary
     chunk = sizes.compute * min(tokens, chunk_rows(tokens, vocabulary)) * vocabulary

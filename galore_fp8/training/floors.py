@@ -24,7 +24,7 @@ def floors(sizes: Sizes, ceilings: Ceilings, ranks: int = 1) -> dict[str, float]
     config, model, train = sizes.config, sizes.model, sizes.config.train
     tokens, layers = train.sequences(ranks) // ranks * train.seq_len, model.num_hidden_layers
     forwards = 3 - 1 / config.model.checkpoint_span if config.model.activation_checkpointing else 1
-    fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.weight
+    fp8, operand, stream = config.precision == "fp8", sizes.operand, sizes.stream
     width, inner, queries, keys = model.hidden_size, model.intermediate_size, sizes.queries, sizes.keys
     top_k = model.num_experts_per_tok or 0
     inner = top_k * (model.moe_intermediate_size or 0) or inner
@@ -44,9 +44,8 @@ def floors(sizes: Sizes, ceilings: Ceilings, ranks: int = 1) -> dict[str, float]
         "quantize": fp8 * (3 * (forwards * queries + sum(widths)) + (stream + 1) * width),
     }
     least = {family: tokens * layers * size / ceilings.bytes_per_s for family, size in traffic.items()}
-    copies = (
-        2 + stream if sizes.reuses_weights else (forwards + 1) * train.micro_batches(ranks) * (1 + stream)
-    )
+    passes = (forwards + 1) * train.micro_batches(ranks)
+    copies = 2 + sizes.weight if sizes.reuses_weights else passes * (1 + sizes.weight)
     stored = sum(each.rows * each.columns for each in _layer(sizes))
     least["quantize"] += fp8 * layers * stored * copies / ceilings.bytes_per_s
     head_flops = ceilings.fp8_flops if sizes.has_fp8_head else ceilings.bf16_flops

@@ -113,6 +113,28 @@ def test_fusing_adds_little_to_the_error_of_low_precision(real_device, exact, we
         assert errors[1][name] < 1.5 * unfused_error < (0.3 if fp8 else 0.03), name
 
 
+def test_master_weights_leave_no_activation_in_fp32(real_device):
+    model, (tokens, targets), saved = build(real_device), batch(real_device), set()
+
+    def note(tensor):
+        if tensor.shape == (tokens.numel(), CONFIG.hidden_size):
+            saved.add(tensor.dtype)
+        return tensor
+
+    watching = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+    with watching, torch.autocast(real_device.type, torch.bfloat16):
+        model(tokens, targets)
+    assert saved == {torch.bfloat16}
+
+
+def test_a_residual_stream_beyond_the_range_of_fp16_survives_its_autocast(real_device):
+    model, (tokens, _) = build(real_device), batch(real_device)
+    model.model.embed_tokens.weight.data *= 1e7
+    with torch.autocast(real_device.type, torch.float16):
+        logits = model(tokens)
+    assert relative_error(logits, model.double().cpu()(tokens.cpu())) < 2e-3
+
+
 @pytest.mark.parametrize("side", ["left", "right", "both"])
 @pytest.mark.parametrize(("fp8", "bound"), [(False, 1e-5), (True, 0.22)])
 @pytest.mark.parametrize("fused", [False, True])
