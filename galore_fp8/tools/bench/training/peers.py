@@ -102,6 +102,8 @@ class _Trainer:
             self.model = with_adapters(deepened_in_4_bits(base, sizes.num_hidden_layers)).get_base_model()
         else:
             self.model = _model(self.name, to_transformers(sizes), self.device, dtype)
+        if self.has_master_weights:  # Autocast alone leaves the residual stream in fp32. Ours is in BF16.
+            self.model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.bfloat16())
         if job.config.model.activation_checkpointing:
             self.model.gradient_checkpointing_enable()
         self.loss = _own_loss if self.name in ("galore_torch", "liger", "qlora") else _compile(self.model)
