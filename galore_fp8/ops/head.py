@@ -137,9 +137,11 @@ class _HeadLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_normed, grad_weight, hidden, inverse_rms, norm_weight = ctx.saved_tensors
+        # The factor goes into the norm's weight and its gradient, which spares a pass over the tokens.
         grad_hidden, grad_norm, _ = rms_norm_backward(
-            grad_normed * grad_loss, None, hidden, inverse_rms, norm_weight, Form.NONE
+            grad_normed, None, hidden, inverse_rms, norm_weight.float() * grad_loss, Form.NONE
         )
+        grad_norm = (grad_norm * grad_loss).to(norm_weight.dtype)
         grad_weight = None if grad_weight is None else grad_weight.mul_(grad_loss)
         return grad_hidden, grad_hidden, grad_norm, grad_weight, None, None, None, None, None, None
 

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from galore_fp8.kernels.fp8.forms import Form
+from galore_fp8.kernels.fp8.quantized import dequantize
 from galore_fp8.kernels.layers.norm import add_rms_norm, rms_norm_backward
 from tests.support.accuracy import randn, relative_error
 from tests.support.forms import EVERY_FORM, assert_forms
@@ -47,3 +48,12 @@ def test_a_zero_row_stays_zero_and_an_infinite_one_shows(device):
     values = y.rows.data.float() * y.rows.scale[:, :1]
     assert not values[0].any()
     assert values.isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("blocks", [Form.NONE, Form.SQUARE])
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_an_infinite_input_or_weight_shows_in_the_transpose(device, blocks, spoiled):
+    hidden, weight = inputs = randn(3, 200, device=device), torch.ones(200, device=device)
+    inputs[spoiled][..., 7] = torch.inf
+    _, _, y = add_rms_norm(hidden, None, weight, 1e-5, Form.COLUMNS | blocks, torch.float32)
+    assert not dequantize(y.columns)[7].isfinite().any()
