@@ -19,6 +19,7 @@ from galore_fp8.kernels.product.operands import tf32_matmuls
 from galore_fp8.kernels.stacks import Matrices
 from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.low_rank import low_rank_update, residual_terms
+from galore_fp8.kernels.update.normalize import Scaled, rescale
 from galore_fp8.ops.weight import Stripe, Subspace, Weight
 from galore_fp8.optim.bases import FAST_SOLVES, Bases, BasisFinder, BasisRequest, in_solver_layout
 from galore_fp8.optim.bucket import Bucket, Slot, size_of
@@ -266,7 +267,7 @@ class MatrixBucket(Bucket[Matrix]):
         return tf32_matmuls(True) if self.group["allow_tf32"] else contextlib.nullcontext()
 
     def _update(self, span: slice, grads: Tensor, step: Step) -> None:
-        """From the stacked Rs to new weights. The rule's direction overwrites `grads`."""
+        """From the stacked Rs to new weights. This may overwrite `grads`."""
         group, projection, rule = self.group, self.projection, self._rule()
         projectors, factor = self.projectors.select(span), rule.rate_factor(step)
         # The residual is normalised already, so the rule's factor must not reach it.
@@ -288,19 +289,24 @@ class MatrixBucket(Bucket[Matrix]):
             band = IdentityBand(0 if projection.on_left else 1, start, projection.stripe_width)
 
         rows, columns = projection.moment_shape
+        inside = grads[:, :rows, :columns]
         if group["carry_moments"]:
             with self._matmul_precision():
-                self._carry(span, grads[:, :rows, :columns], step)
-        self._find_direction(grads[:, :rows, :columns], span, step)
+                self._carry(span, inside, step)
+        direction = self._find_direction(inside, span, step)
 
         params, step_size = self._params(span), step.rate * factor
-        if self.slots[0].weight.coded is not None:
-            self._update_codes(span, grads, residual, step_size, step)
-            return
-        if projection.side == "none":
+        is_coded = self.slots[0].weight.coded is not None
+        if projection.side == "none" and not is_coded:
             full_rank_update(
-                params, grads, step_size=step_size, decay=step.decay, gain=step.gain, seeds=step.seeds
+                params, *direction, step_size=step_size, decay=step.decay, gain=step.gain, seeds=step.seeds
             )
+            return
+        if direction.stack is not inside or any(scale is not None for scale in direction[1:]):
+            rescale(direction.stack, inside, *direction[1:])
+        del direction
+        if is_coded:
+            self._update_codes(span, grads, residual, step_size, step)
             return
         low_rank_update(
             params,
@@ -314,12 +320,13 @@ class MatrixBucket(Bucket[Matrix]):
             band=band,
         )
 
-    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
+    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> Scaled:
         """An idle matrix stands still. Orthogonalised, its fading momentum would be a full step for ever."""
         idle = is_idle(grads) if self.may_idle and self._rule().runs else None
-        self._rule().direction(grads, span, step)
+        direction = self._rule().direction(grads, span, step) or Scaled(grads)
         if idle is not None:
-            grads.masked_fill_(idle, 0)
+            direction.stack.masked_fill_(idle, 0)
+        return direction
 
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step

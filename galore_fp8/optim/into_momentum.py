@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.normalize import Scaled
 from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.bases import BasisFinder
 from galore_fp8.optim.galore import Matrix, MatrixBucket
@@ -65,11 +66,12 @@ class MomentumBucket(MatrixBucket):
     def footprint(self) -> Counter[str]:
         return Counter(moments=super().footprint()["moments"])
 
-    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> None:
-        self._rule().direction(grads, span, step)
-        for matrix, direction in zip(self.slots[span], grads, strict=True):
+    def _find_direction(self, grads: Tensor, span: slice, step: Step) -> Scaled:
+        direction = self._rule().direction(grads, span, step) or Scaled(grads)
+        for matrix, own in zip(self.slots[span], direction.stack, strict=True):
             if matrix not in self._additions:  # It is idle, and its momentum does not even fade.
-                direction.zero_()
+                own.zero_()
+        return direction
 
     def _add(self, matrix: Matrix, grad: Tensor) -> None:
         rule, position, earlier = self._rule(), matrix.position, self._additions[matrix]

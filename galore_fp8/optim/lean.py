@@ -8,14 +8,14 @@ from torch import Tensor
 
 from galore_fp8.kernels.stacks import assign_unless_skipped
 from galore_fp8.kernels.update.full_rank import full_rank_update
-from galore_fp8.kernels.update.normalize import line_norms, rescale
+from galore_fp8.kernels.update.normalize import line_norms
 from galore_fp8.ops.weight import Weight
 from galore_fp8.optim.bucket import Bucket, Slot
 from galore_fp8.optim.options import Group
 
 
 class LeanBucket(Bucket[Slot]):
-    """Matrices of any shapes. Their directions overwrite their gradients, to spare a copy of that size."""
+    """Matrices of any shapes, one at a time."""
 
     def __init__(self, group: Group, weights: dict[int, Weight]) -> None:
         super().__init__(group, [Slot(weight, index, i) for i, (index, weight) in enumerate(weights.items())])
@@ -30,10 +30,10 @@ class LeanBucket(Bucket[Slot]):
             present = line_norms(grad, 2).mul_(factor).square_().div_(grad.shape[2])
             squares = stored.mT.lerp(present, 1 - beta)
             assign_unless_skipped(stored, squares.mT, gain)
-            rescale(grad, grad, (factor / squares.sqrt_().add_(self.group["eps"])).contiguous())
+            scales = (factor / squares.sqrt_().add_(self.group["eps"])).contiguous()
             correction = math.sqrt(1 - beta**step.count) if self.group["correct_bias"] else 1.0
             full_rank_update(
-                [slot.param], grad, step_size=step.rate * correction, decay=step.decay, gain=gain,
+                [slot.param], grad, scales, step_size=step.rate * correction, decay=step.decay, gain=gain,
                 seeds=step.seeds,
             )  # fmt: skip
             slot.steps += 1

@@ -121,11 +121,12 @@ def update(s: Inputs) -> Probe:
 
 
 def update_at_full_rank(s: Inputs) -> Probe:
-    directions = s.normal(2, s.inner, s.rank)
+    directions, scales = s.normal(2, s.inner, s.rank), s.normal(2, s.inner, dtype=FP32)
     weights = [torch.zeros(s.inner, s.rank, device=s.device) for _ in directions]
-    call = functools.partial(full_rank_update, weights, directions, step_size=1.0)
+    call = functools.partial(full_rank_update, weights, directions, scales, step_size=1.0)
     call()
-    return Probe(directions.shape, call, list(zip(weights, -directions.float(), strict=True)), FP32_ERROR)
+    expected = directions * -scales[..., None]
+    return Probe(directions.shape, call, list(zip(weights, expected, strict=True)), FP32_ERROR)
 
 
 def update_in_8_bits(s: Inputs) -> Probe:

@@ -3,6 +3,8 @@
 torch would copy such a slice to fp32, and broadcasts over it one element at a time.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,14 @@ from galore_fp8.kernels.dispatch import Tier, on_device, tier
 from galore_fp8.kernels.language import ceil_div, tl, triton
 
 TILE = (32, 128)
+
+
+class Scaled(NamedTuple):
+    """A `stack` [n, a, b] that is yet to be multiplied by `row_scale` [n, a] and `column_scale` [n, b]."""
+
+    stack: Tensor
+    row_scale: Tensor | None = None
+    column_scale: Tensor | None = None
 
 
 def tile_grid(stack: Tensor) -> tuple[int, int, int]:
@@ -34,7 +44,7 @@ def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _scaled_tile(source, row_scale, column_scale, matrix, row, column, rows, columns, batch_stride, stride):
+def scaled_tile(source, row_scale, column_scale, matrix, row, column, rows, columns, batch_stride, stride):
     inside = (row < rows) & (column < columns)
     tile = tl.load(source + matrix * batch_stride + row * stride + column, inside, 0).to(tl.float32)
     if row_scale is not None:
@@ -51,7 +61,7 @@ def _line_squares_kernel(
 ):  # fmt: skip
     """Each tile writes its own part of `sums` [n, tiles along DIM, lines]: atomics would add in any order."""
     matrix, row, column = tile_indices(ROWS, COLUMNS)
-    tile = _scaled_tile(
+    tile = scaled_tile(
         source, row_scale, column_scale, matrix, row, column, rows, columns, batch_stride, stride
     )
     if DIM == 1:
@@ -68,7 +78,7 @@ def _rescale_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     matrix, row, column = tile_indices(ROWS, COLUMNS)
-    tile = _scaled_tile(
+    tile = scaled_tile(
         source, row_scale, column_scale, matrix, row, column, rows, columns, batch_stride, stride
     )
     tl.store(
@@ -76,12 +86,12 @@ def _rescale_kernel(
     )
 
 
-def _scaled_reference(stack: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> Tensor:
+def scaled_reference(stack: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> Tensor:
     scaled = stack.float() if row_scale is None else stack * row_scale[:, :, None]
     return scaled if column_scale is None else scaled * column_scale[:, None, :]
 
 
-def _check(stack: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> None:
+def check_scaled(stack: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> None:
     check_stack("stack", stack, stack)
     for dim, scale in ((1, row_scale), (2, column_scale)):
         shape = (len(stack), stack.shape[dim])
@@ -96,9 +106,9 @@ def _check(stack: Tensor, row_scale: Tensor | None, column_scale: Tensor | None)
 def line_norms(stack: Tensor, dim: int, weights: Tensor | None = None) -> Tensor:
     """fp32 norms [n, lines] along `dim`, 1 or 2, of entries first multiplied by `weights` [n, length]."""
     scales = (weights, None) if dim == 1 else (None, weights)
-    _check(stack, *scales)
+    check_scaled(stack, *scales)
     if tier(stack.device) < Tier.TRITON:
-        return _scaled_reference(stack, *scales).square().sum(dim).sqrt_()
+        return scaled_reference(stack, *scales).square().sum(dim).sqrt_()
     grid = tile_grid(stack)
     sums = stack.new_empty((len(stack), grid[2 - dim], stack.shape[3 - dim]), dtype=torch.float32)
     with on_device(stack.device):
@@ -111,10 +121,10 @@ def rescale(
     stack: Tensor, out: Tensor, row_scale: Tensor | None = None, column_scale: Tensor | None = None
 ) -> None:
     """Write `stack` times `row_scale` [n, a] and `column_scale` [n, b] to `out`, which may be `stack`."""
-    _check(stack, row_scale, column_scale)
+    check_scaled(stack, row_scale, column_scale)
     check_stack("out", out, stack)
     if tier(stack.device) < Tier.TRITON:
-        out.copy_(_scaled_reference(stack, row_scale, column_scale))
+        out.copy_(scaled_reference(stack, row_scale, column_scale))
         return
     sizes = (*stack.shape[1:], *stack.stride()[:2], *out.stride()[:2])
     with on_device(stack.device):

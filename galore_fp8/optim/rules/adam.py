@@ -6,6 +6,7 @@ from torch import Tensor
 from galore_fp8.kernels import stacks
 from galore_fp8.kernels.update.adam import adam_direction
 from galore_fp8.kernels.update.moments import Moments, load_moments, store_moments
+from galore_fp8.kernels.update.normalize import Scaled
 from galore_fp8.optim.rules.rule import Rotation, Rule, StackShape, Step, Storage
 
 
@@ -19,12 +20,13 @@ class Adam(Rule):
     def rate_factor(self, step: Step) -> float:
         return step.bias_correction
 
-    def direction(self, grad: Tensor, span: slice, step: Step) -> None:
+    def direction(self, grad: Tensor, span: slice, step: Step) -> Scaled:
         betas, eps = step.group["betas"], step.group["eps"]
         with stacks.contiguous([grad]) as (dense,):
             adam_direction(
                 dense, self.moments[span], dense, betas=betas, eps=eps, gain=step.gain, seeds=step.seeds
             )
+        return Scaled(grad)
 
     def carry(self, index: int | slice, rotate: Rotation, gain: Tensor | None) -> None:
         moments = self.moments[index]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.stacks import assign_unless_skipped
-from galore_fp8.kernels.update.normalize import line_norms, rescale
+from galore_fp8.kernels.update.normalize import Scaled, line_norms
 from galore_fp8.optim.rules.orthogonal import NONICS, OrthogonalMomentum
 from galore_fp8.optim.rules.rule import StackShape, Step, Storage
 
@@ -24,7 +24,7 @@ class Muon(OrthogonalMomentum):
     def tensors(self, index: int | slice) -> dict[str, Tensor]:
         return super().tensors(index) | {"line_squares": self.squares[index]}
 
-    def direction(self, grad: Tensor, span: slice, step: Step) -> None:
+    def direction(self, grad: Tensor, span: slice, step: Step) -> Scaled:
         orthogonal = self.orthogonalized(grad, span, step)
         present = line_norms(orthogonal, self.across).square_().unsqueeze(self.across)
         squares = self.squares[span].lerp(present, 1 - step.group["betas"][1])
@@ -35,7 +35,7 @@ class Muon(OrthogonalMomentum):
         totals = torch.stack([present, present * weights]).sum((2, 3), keepdim=True)
         before, after = totals if step.shard is None else step.shard.sum(totals)
         scales = weights.mul_(before / after.clamp_(min=_SMALLEST_SQUARE)).sqrt_().squeeze(self.across)
-        rescale(orthogonal, grad, *((None, scales) if self.across == 1 else (scales, None)))
+        return Scaled(orthogonal, None, scales) if self.across == 1 else Scaled(orthogonal, scales)
 
 
 RULE = Muon

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from galore_fp8.kernels.rounding import Seeds
 from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, unit_nesterov
-from galore_fp8.kernels.update.normalize import rescale
+from galore_fp8.kernels.update.normalize import Scaled
 from galore_fp8.kernels.update.symmetric import polynomial, symmetric_product
 from galore_fp8.ops.weight import Shard
 from galore_fp8.optim.rules.rule import Rotation, Rule, Runs, StackShape, Step, Storage, Team
@@ -62,8 +62,8 @@ class OrthogonalMomentum(Rule):
     def rate_factor(self, step: Step) -> float:
         return orthogonal_rate(self.shape, step)
 
-    def direction(self, grad: Tensor, span: slice, step: Step) -> None:
-        rescale(self.orthogonalized(grad, span, step), out=grad)
+    def direction(self, grad: Tensor, span: slice, step: Step) -> Scaled:
+        return Scaled(self.orthogonalized(grad, span, step))
 
     def advance(self, grad: Tensor, span: slice, *, beta: float, fades: bool, seeds: Seeds) -> None:
         """Take one part of a step's gradient, ahead of a `direction` whose step is `advanced`."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from galore_fp8.kernels.rounding import Seeds
 from galore_fp8.kernels.stacks import assign_unless_skipped
+from galore_fp8.kernels.update.normalize import Scaled
 from galore_fp8.ops.weight import Shard
 from galore_fp8.optim.options import Group
 
@@ -126,8 +127,11 @@ class Rule(abc.ABC):
         return 1.0
 
     @abc.abstractmethod
-    def direction(self, grad: Tensor, span: slice, step: Step) -> None:
-        """Advance the matrices `span`, and overwrite `grad`, which may be strided, with the direction."""
+    def direction(self, grad: Tensor, span: slice, step: Step) -> Scaled | None:
+        """Advance the matrices `span`, and overwrite `grad`, which may be strided, with the direction.
+
+        Or return a direction that lies elsewhere. At full rank, that spares a pass over it.
+        """
 
     def carry(self, index: int | slice, rotate: Rotation, gain: Tensor | None) -> None:
         """Move one matrix's state into a new basis. `rotate(x, p)` moves an fp32 moment of order p."""

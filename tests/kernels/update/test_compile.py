@@ -59,7 +59,8 @@ def product(M, a_dtype, b_dtype, **options):
 
 def full_rank():
     grad = empty(2, 512, 256)
-    full_rank_update(list(grad), grad, step_size=0.1, **GUARDED)
+    for scales in ((), (empty(2, 512, dtype=FP32),), (None, empty(2, 256, dtype=FP32))):
+        full_rank_update(list(grad), grad, *scales, step_size=0.1, **GUARDED)
     for across, lines in ((1, (2, 1, 256)), (2, (2, 512, 1))):
         momentum = CodedMomentum(empty(*grad.shape, dtype=torch.int8), empty(*lines, dtype=FP32), across)
         unit_nesterov(grad, momentum, torch.float16, beta=0.9, **GUARDED)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from galore_fp8.kernels.rounding import Seeds
+from galore_fp8.kernels.update.full_rank import full_rank_update
 from galore_fp8.kernels.update.momentum import CodedMomentum, add_to_momentum, unit_nesterov
 from galore_fp8.kernels.update.normalize import line_norms, rescale
 from tests.support.accuracy import randn, relative_error
@@ -36,6 +37,19 @@ def test_scaling_in_place_touches_only_the_slice(device, shape, dtype, bound):
     assert relative_error(stack, expected) < bound
     before[:, 16:, 16:] = stack
     assert torch.equal(whole, before)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("scaled", [(), (1,), (2,), (1, 2)])
+def test_the_update_at_full_rank_scales_as_it_goes(device, shape, scaled):
+    stack, _ = sliced(shape, device, torch.float16)
+    scales = {dim: randn(shape[0], shape[dim], seed=dim, device=device) for dim in scaled}
+    weights, direction = randn(*shape, seed=3, device=device), stack.double()
+    for dim, scale in scales.items():
+        direction *= scale.unsqueeze(3 - dim)
+    expected = (weights.double() - 0.5 * direction) * 0.75
+    full_rank_update(list(weights), stack, scales.get(1), scales.get(2), step_size=0.5, decay=0.25)
+    assert relative_error(weights, expected) < 1e-6
 
 
 def test_without_scales_it_casts(device):
