@@ -25,11 +25,11 @@ def router(s: Inputs) -> Probe:
     x = s.normal(s.tokens, s.width)
     weight = s.normal(s.model.num_experts or EXPERTS, s.width, dtype=torch.float32)
     grad = s.normal(s.tokens, len(weight), dtype=torch.float32)
-    leaf = weight.clone().requires_grad_()
 
     def call() -> tuple[Tensor, ...]:
+        leaf = weight.detach().requires_grad_()  # An earlier call's would tie backward to that call's stream.
         logits = router_logits(x, leaf)
-        return logits, *torch.autograd.grad(logits, leaf, grad)
+        return logits.detach(), *torch.autograd.grad(logits, leaf, grad)
 
     exact = [fp32_product(x, weight.T), fp32_product(grad.T, x)]
     results = list(zip(call(), exact, strict=True))

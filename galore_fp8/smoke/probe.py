@@ -44,7 +44,7 @@ class Probe:
     """One kernel's first run.
 
     Attributes:
-        call: Runs it again, for timing.
+        call: Runs it again, for timing. On a GPU that is inside a CUDA graph.
         results: Pairs of what it gave and what plain fp32 arithmetic gives.
     """
 

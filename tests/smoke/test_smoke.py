@@ -19,6 +19,7 @@ from galore_fp8.smoke import (
     preflight,
     run_check,
 )
+from galore_fp8.tools.bench.timing import compare
 from tests.support.ranks import wait_until
 
 # Ragged widths and grouped-query attention.
@@ -45,6 +46,14 @@ def one_wrong_element(monkeypatch):
 def test_every_kernel_passes(device, check, monkeypatch):
     monkeypatch.setattr(portable, "free_multiprocessors", lambda device: 2)  # fewer to interpret
     assert run_check(check, MODEL, True, device).fault is None
+
+
+@pytest.mark.parametrize("check", checks(fp8=True), ids=lambda check: check.kernel)
+def test_every_kernel_can_be_timed(real_device, check):
+    probe = run_check(check, MODEL, True, real_device).probe
+    # A graph of autograd's that outlived the first run would spoil the capture of a later one.
+    assert all(actual.grad_fn is None for actual, _ in probe.results)
+    assert compare({"": probe.call}, device=real_device, rounds=1)[""] > 0
 
 
 def test_one_wrong_element_stops_the_trainer(one_wrong_element):
