@@ -15,9 +15,8 @@ from galore_fp8.training.floors import Ceilings, floors
 from galore_fp8.training.parallel.fsdp import UNCUT, WHOLE_LAYERS, cut_dim, may_travel_in_fp8
 from galore_fp8.training.plan import fastest
 
-# From the profile of the 7B in docs/benchmarks.md.
-_H200 = Ceilings(1298e12, 702e12, 4.01e12)
-_STEP_OVER_FLOORS = 1.23
+_H200 = Ceilings(1299e12, 698e12, 3.97e12)  # from the profile in docs/benchmarks.md
+_STEP_OVER_FLOORS = 1.23  # between the 7B's 1.18 and the 1B's 1.27
 
 
 class Prediction(NamedTuple):
