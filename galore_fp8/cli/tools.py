@@ -88,7 +88,11 @@ def smoke(argv: list[str]) -> int:
     # Only now is the GPU free of the helpers. All the inputs would not fit at once, so they are made anew.
     for check, row in zip(checks(fp8), rows[1:], strict=True):
         if probe := run_check(check, model, fp8, device).probe:
-            row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
+            try:
+                row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
+            except RuntimeError as failure:  # The verdicts are still worth having.
+                cause = str(failure).strip().partition("\n")[0]
+                faults.append(f"error: the {check.kernel} kernel{on_rank} could not be timed: {cause}\n")
     say(format_table(rows, text_columns=3))
     faults = [fault for theirs in world.setup.gather(faults) for fault in theirs]
     if world.size > 1 and not faults:  # After a faulty kernel, a device may no longer answer.

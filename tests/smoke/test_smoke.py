@@ -122,6 +122,17 @@ def test_the_command_fails_on_a_fault_and_still_checks_the_rest(one_wrong_elemen
     assert "error: the gemm weight gradient kernel is off by" in err
 
 
+def test_a_failed_timing_loses_no_verdict(monkeypatch, capsys):
+    def compare(contenders, **options):
+        raise RuntimeError("capture failed\nand more")
+
+    monkeypatch.setattr("galore_fp8.tools.bench.timing.compare", compare)
+    assert main(["smoke", "precision=bf16"]) == 1
+    out, err = capsys.readouterr()
+    assert out.count(" ok") == len(checks(fp8=False))
+    assert "error: the router kernel could not be timed: capture failed\n" in err
+
+
 def test_kernels_are_timed_once_the_helpers_are_gone(monkeypatch):
     running = []
 
