@@ -323,10 +323,14 @@ class MatrixBucket(Bucket[Matrix]):
     def _find_direction(self, grads: Tensor, span: slice, step: Step) -> Scaled:
         """An idle matrix stands still. Orthogonalised, its fading momentum would be a full step for ever."""
         idle = is_idle(grads) if self.may_idle and self._rule().runs else None
-        direction = self._rule().direction(grads, span, step) or Scaled(grads)
+        direction = self._direction(grads, span, step)
         if idle is not None:
             direction.stack.masked_fill_(idle, 0)
         return direction
+
+    def _direction(self, grads: Tensor, span: slice, step: Step) -> Scaled:
+        found = self._rule().direction(grads, span, step)
+        return found if isinstance(found, Scaled) else Scaled(grads if found is None else found)
 
     def _update_codes(
         self, span: slice, directions: Tensor, residual: ScaledMatrices | None, step_size: float, step: Step

@@ -67,7 +67,7 @@ class MomentumBucket(MatrixBucket):
         return Counter(moments=super().footprint()["moments"])
 
     def _find_direction(self, grads: Tensor, span: slice, step: Step) -> Scaled:
-        direction = self._rule().direction(grads, span, step) or Scaled(grads)
+        direction = self._direction(grads, span, step)
         for matrix, own in zip(self.slots[span], direction.stack, strict=True):
             if matrix not in self._additions:  # It is idle, and its momentum does not even fade.
                 own.zero_()

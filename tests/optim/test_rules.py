@@ -10,6 +10,7 @@ from torch import nn
 from galore_fp8 import GaLoreAdamW
 from galore_fp8.optim.rules import RULES
 from galore_fp8.optim.rules.orthogonal import orthogonalize
+from galore_fp8.optim.rules.rule import Rule
 from tests.optim.toy import QUALITY, build, train
 from tests.support.accuracy import randn, relative_error
 
@@ -227,3 +228,20 @@ def test_the_symmetric_kernels_orthogonalize_as_fp64_does(shape):
         )
         < 2e-2
     )
+
+
+@pytest.mark.parametrize("rank", [RANK, "full"])
+@pytest.mark.parametrize("returning", [torch.sign, torch.Tensor.sign_])
+def test_a_rule_may_return_its_direction(monkeypatch, rank, returning):
+    def overwriting(grad):
+        grad.sign_()
+
+    results = []
+    for function in (returning, overwriting):
+        rule = type("Sign", (Rule,), {"direction": lambda self, grad, span, step, f=function: f(grad)})
+        monkeypatch.setitem(RULES, "sign", rule)
+        param = nn.Parameter(torch.zeros(16, 8))
+        param.grad = randn(16, 8)
+        GaLoreAdamW([param], lr=0.1, rank=rank, rule="sign").step()
+        results.append(param.detach())
+    assert results[0].any() and torch.equal(*results)

@@ -16,7 +16,10 @@ TILE = (32, 128)
 
 
 class Scaled(NamedTuple):
-    """A `stack` [n, a, b] that is yet to be multiplied by `row_scale` [n, a] and `column_scale` [n, b]."""
+    """A `stack` [n, a, b] that is yet to be multiplied by `row_scale` [n, a] and `column_scale` [n, b].
+
+    The scales are contiguous and in fp32.
+    """
 
     stack: Tensor
     row_scale: Tensor | None = None

@@ -127,10 +127,10 @@ class Rule(abc.ABC):
         return 1.0
 
     @abc.abstractmethod
-    def direction(self, grad: Tensor, span: slice, step: Step) -> Scaled | None:
+    def direction(self, grad: Tensor, span: slice, step: Step) -> Tensor | Scaled | None:
         """Advance the matrices `span`, and overwrite `grad`, which may be strided, with the direction.
 
-        Or return a direction that lies elsewhere. At full rank, that spares a pass over it.
+        Or return one with contiguous rows, which at full rank spares a pass. The caller may overwrite it.
         """
 
     def carry(self, index: int | slice, rotate: Rotation, gain: Tensor | None) -> None:
