@@ -249,7 +249,8 @@ class GaLoreAdamW(Optimizer):
         if set_to_none:
             for param in self.homes:
                 param.grad = None
-        self.zero_full_gradients()
+        else:
+            self.zero_full_gradients()
 
     @torch.no_grad()
     def zero_full_gradients(self) -> None:
