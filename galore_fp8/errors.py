@@ -1,4 +1,4 @@
-"""The errors on which a run stops in an orderly way."""
+"""The errors on which a run stops in an orderly way, and how others are quoted."""
 
 
 class TrainingError(RuntimeError):
@@ -7,3 +7,8 @@ class TrainingError(RuntimeError):
 
 class BatchError(ValueError):
     """A step's batch cannot be read, on any rank. The step has changed nothing, so the run can be saved."""
+
+
+def first_line(error: Exception) -> str:
+    """Of its message. CUDA's and Triton's go on with pages of advice."""
+    return str(error).strip().partition("\n")[0]

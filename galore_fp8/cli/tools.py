@@ -15,6 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from galore_fp8.cli.config import load_config, plain_errors, quote_text
 from galore_fp8.cli.tables import format_seconds, format_table
+from galore_fp8.errors import first_line
 from galore_fp8.training.config import Config, nest
 from galore_fp8.training.folder import RECORD, read_run
 
@@ -91,7 +92,7 @@ def smoke(argv: list[str]) -> int:
             try:
                 row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
             except RuntimeError as failure:  # The verdicts are still worth having.
-                cause = str(failure).strip().partition("\n")[0]
+                cause = first_line(failure)
                 faults.append(f"error: the {check.kernel} kernel{on_rank} could not be timed: {cause}\n")
     say(format_table(rows, text_columns=3))
     faults = [fault for theirs in world.setup.gather(faults) for fault in theirs]

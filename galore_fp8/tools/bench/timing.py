@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from galore_fp8.errors import first_line
 from galore_fp8.tools.bench import OURS, BenchRow, timed_row
 from galore_fp8.training.device import GIB, device_name
 
@@ -63,7 +64,7 @@ def first_call(name: str, call: Call, *, optional: bool) -> bool:
     except Exception as error:
         if not optional:
             raise
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)[:200]
         warnings.warn(f"{name} is skipped: {type(error).__name__}: {cause}", stacklevel=2)
         return False
     return True

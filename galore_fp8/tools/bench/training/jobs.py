@@ -18,6 +18,7 @@ from importlib.metadata import distributions
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from galore_fp8.errors import first_line
 from galore_fp8.tools.bench import BenchRow
 from galore_fp8.training.config import Config
 
@@ -236,7 +237,7 @@ def _work(job: Job, pipe: Connection) -> None:
 def _status(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _PEER_MODULES:
         return "not installed"
-    message = str(error).strip().partition("\n")[0]
+    message = first_line(error)
     if "out of memory" in message.lower():
         return "out of memory"
     return f"failed: {type(error).__name__}: {message[:200]}"
