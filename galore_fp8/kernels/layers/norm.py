@@ -8,17 +8,7 @@ import torch
 from torch import Tensor
 
 from galore_fp8.kernels.dispatch import multiprocessors
-from galore_fp8.kernels.fp8.forms import (
-    SQUARE_TILE,
-    Form,
-    Forms,
-    block_scale,
-    inf_to_nan,
-    load_tile,
-    store_columns,
-    tile_columns,
-    tile_rows,
-)
+from galore_fp8.kernels.fp8.forms import Form, Forms, block_scale, load_tile
 from galore_fp8.kernels.fp8.quantize import forms_of
 from galore_fp8.kernels.fp8.quantized import BLOCK
 from galore_fp8.kernels.language import ceil_div, next_power_of_2, tl, triton
@@ -26,6 +16,7 @@ from galore_fp8.kernels.language import ceil_div, next_power_of_2, tl, triton
 TILE_ELEMENTS = 4096
 ELEMENTS_PER_WARP = 512
 NARROW = 2048
+_TRANSPOSED = Form.COLUMNS | Form.SQUARE
 
 
 def add_rms_norm(
@@ -36,24 +27,21 @@ def add_rms_norm(
     height, width = hidden.shape
     total = hidden if pending is None else torch.empty_like(hidden)
     inverse_rms = hidden.new_empty(height, dtype=torch.float32)
-    out = Forms.empty(hidden.shape, wanted, hidden.new_empty(0, dtype=dtype))
+    direct = wanted & ~Form.COLUMNS | Form.PLAIN if Form.COLUMNS in wanted else wanted
+    out = Forms.empty(hidden.shape, direct, hidden.new_empty(0, dtype=dtype))
     if out.takes_kernel(hidden.device):
         tile = _tile(width, TILE_ELEMENTS, ELEMENTS_PER_WARP)
         add_rms_norm_kernel[(ceil_div(height, tile["ROWS"]),)](
             hidden, None if pending is None else pending.contiguous(), weight, total, inverse_rms,
             out.plain, out.sinks()[1], height, width, eps, **tile,
         )  # fmt: skip
-        if out.columns is not None:
-            rms_norm_columns_kernel[(ceil_div(height, BLOCK) * ceil_div(width, BLOCK),)](
-                total, inverse_rms, weight, out.sinks()[2], height, width, **SQUARE_TILE
-            )
     else:
         if pending is not None:
             torch.add(hidden, pending, out=total)
         x = total.float()
         torch.rsqrt(x.square().mean(1) + eps, out=inverse_rms)
         out.fill_reference(x * inverse_rms[:, None] * weight.float())
-    return total, inverse_rms, out
+    return total, inverse_rms, _completed(out, wanted)
 
 
 def rms_norm_backward(
@@ -80,9 +68,14 @@ def rms_norm_backward(
         exact = (scaled - normal * (scaled * normal).mean(1, keepdim=True)) * inverse_rms[:, None]
         out.fill_reference(exact if grad_stream is None else exact + grad_stream)
         grad_weight.copy_((grad_y.float() * normal).sum(0))
-    plain = grad_x.to(grad_y.dtype) if Form.PLAIN in wanted else None
-    columns = forms_of(grad_x, wanted & (Form.COLUMNS | Form.SQUARE)).columns
-    return grad_x, grad_weight, Forms(plain, out.rows, columns)
+    out = _completed(out, wanted)
+    plain = None if out.plain is None else out.plain.to(grad_y.dtype)
+    return grad_x, grad_weight, Forms(plain, out.rows, out.columns)
+
+
+def _completed(direct: Forms, wanted: Form) -> Forms:
+    columns = None if direct.plain is None else forms_of(direct.plain, wanted & _TRANSPOSED).columns
+    return Forms(direct.plain if Form.PLAIN in wanted else None, direct.rows, columns)
 
 
 def _backward_tile(width: int) -> tuple[dict[str, int], int]:
@@ -133,18 +126,6 @@ def add_rms_norm_kernel(
     inverse = tl.rsqrt(tl.sum(x * x, 1) / width + eps)
     tl.store(inverse_rms + row, inverse, mask=row < height)
     _store_whole_rows(x * inverse[:, None] * multiplier[None, :], row, height, width, plain, rows)
-
-
-@triton.jit
-def rms_norm_columns_kernel(total, inverse_rms, weight, columns, height, width, ROWS: tl.constexpr):
-    """Forms y again from x, so that the first pass need not write it unquantized."""
-    blocks = tl.cdiv(width, 128)
-    row_block, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    row, column = row_block * ROWS + tile_rows(ROWS), tile_columns(block)
-    inverse = tl.load(inverse_rms + row, mask=row < height, other=0.0)
-    multiplier = tl.load(weight + column, mask=column < width, other=0.0).to(tl.float32)
-    y = load_tile(total, width, row, column, height, width) * inverse[:, None] * multiplier[None, :]
-    store_columns(inf_to_nan(y), columns, 0, row_block, block, False)
 
 
 @triton.jit

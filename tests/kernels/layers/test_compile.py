@@ -52,16 +52,6 @@ def test_widening_compiles_without_spills(architecture, blocks):
     assert not shuffles_stack_pointer(kernels[0])
 
 
-@pytest.mark.parametrize("architecture", [90, *PORTABLE_ARCHITECTURES])
-@pytest.mark.parametrize("blocks", [Form.NONE, Form.SQUARE])
-def test_the_transposed_norm_compiles_without_spills(architecture, blocks):
-    x = torch.empty(256, 1024, dtype=torch.bfloat16)
-    with compile_for(architecture) as kernels:
-        add_rms_norm(x, x, x[0].float(), 1e-5, Form.ROWS | Form.COLUMNS | blocks, x.dtype)
-    assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0]
-    assert not any(map(shuffles_stack_pointer, kernels))
-
-
 def test_cross_entropy_in_fp8_compiles_without_spills():
     logits, targets = torch.empty(256, 32000, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.long)
     with compile_for(90) as kernels:
