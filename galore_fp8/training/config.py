@@ -29,6 +29,7 @@ Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
 _TUNED_WIDTH = 512  # at which the presets give their rates
+_ADAM_RULE_DIVISOR = 2  # from the default preset's rate to that rule's best, at widths 512 and 1024
 _HEAD_WIDTH = 128  # up to which the head learns at the embedding's rate
 _FP8_HEAD_WEIGHTS = 2**22  # from which on a head's GEMMs take longer than its launches
 _LEAN_HEAD_SHARE = 0.25  # With no momentum to average its steps, a head at Adam's rate overshoots.
@@ -372,9 +373,11 @@ def choose_defaults(config: Config) -> Config:
     exponent = config.optim.width_exponent
     is_adam = config.optim.method == "adamw" or config.optim.rule == "adam"
     is_swapped_in = command.keys.keys() & {"optim.method", "optim.rule"}
+    divisor = wider**exponent
     if exponent and is_adam and is_swapped_in and "optim.width_exponent" not in command.keys:
-        exponent = 1.0  # The preset's rate is an orthogonalising rule's, and high for Adam.
-    from_scratch = {"scale": config.optim.scale / wider**exponent}
+        # The preset's rate is an orthogonalising rule's, and high for Adam.
+        divisor = max(wider, _ADAM_RULE_DIVISOR) if config.optim.method == "galore" else wider
+    from_scratch = {"scale": config.optim.scale / divisor}
     if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
         share = config.optim.head_scale / max(1, config.model.hidden_size / _HEAD_WIDTH)

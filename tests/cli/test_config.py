@@ -166,7 +166,8 @@ def test_the_docs_list_every_key():
         ("optim=galore", 2),
         ("optim=muon", 2),
         ("optim=galore_paper", 1),
-        ("optim.rule=adam", 4),
+        ("optim.rule=adam", 2),
+        ("optim.method=adamw", 4),
     ],
 )
 def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, divisor):
@@ -175,6 +176,15 @@ def test_the_matrices_rate_follows_the_width_unless_it_is_given(overrides, divis
     assert wide.optim.scale == narrow.optim.scale / divisor
     assert load_config([overrides, "model=llama_1b", "optim.scale=0.3"]).optim.scale == 0.3
     assert Config.from_dict(wide.to_dict()) == wide == choose_defaults(wide)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "scale"), [("quality_60m", 0.0625), ("quality_1024", 0.0625), ("quality_2048", 0.03125)]
+)
+def test_the_adam_rule_defaults_to_its_best_measured_rate(experiment, scale):
+    command = [f"experiment={experiment}", "data.path=corpus.jsonl", "optim.rule=adam"]
+    assert load_config(command).optim.scale == scale
+    assert load_config([*command, "optim.width_exponent=0"]).optim.scale == load_config([]).optim.scale
 
 
 @pytest.mark.parametrize(
