@@ -67,10 +67,11 @@ def test_the_bytes_are_those_that_two_ranks_send(case):
 @pytest.mark.parametrize(
     ("settings", "tokens_per_s"),
     [
-        ("experiment=bench_7b", 24_510),
-        ("experiment=bench_7b optim.rank=1024 optim.rule=adam", 26_052),
+        ("experiment=bench_7b", 26_129),
+        ("experiment=bench_7b optim=galore_c4", 27_020),
         ("experiment=bench_7b optim.rank=1024 optim.rule=adam optim.gradient=full", 20_709),
-        ("experiment=bench_1b optim.rank=512 optim.rule=adam", 104_203),
+        ("experiment=bench_1b", 93_065),
+        ("experiment=bench_1b optim=galore_c4", 109_143),
     ],
 )
 def test_one_gpu_is_within_a_tenth_of_the_published_speed(settings, tokens_per_s):
