@@ -376,7 +376,7 @@ def choose_defaults(config: Config) -> Config:
     divisor = wider**exponent
     if exponent and is_adam and is_swapped_in and "optim.width_exponent" not in command.keys:
         # The preset's rate is an orthogonalising rule's, and high for Adam.
-        divisor = max(wider, _ADAM_RULE_DIVISOR) if config.optim.method == "galore" else wider
+        divisor = max(wider, _ADAM_RULE_DIVISOR) if "optim.rule" in command.keys else wider
     from_scratch = {"scale": config.optim.scale / divisor}
     if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.

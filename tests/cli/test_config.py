@@ -187,6 +187,10 @@ def test_the_adam_rule_defaults_to_its_best_measured_rate(experiment, scale):
     assert load_config([*command, "optim.width_exponent=0"]).optim.scale == load_config([]).optim.scale
 
 
+def test_a_rate_that_is_already_adams_is_not_halved():
+    assert load_config(["optim=adamw", "optim.method=galore"]).optim.scale == 0.02
+
+
 @pytest.mark.parametrize(
     ("overrides", "share"),
     [
