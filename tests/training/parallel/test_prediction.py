@@ -74,7 +74,7 @@ def test_the_bytes_are_those_that_two_ranks_send(case):
         ("experiment=bench_1b optim=galore_c4", 109_143),
     ],
 )
-def test_one_gpu_is_within_a_tenth_of_the_published_speed(settings, tokens_per_s):
+def test_one_gpu_is_within_a_tenth_of_the_measured_speed(settings, tokens_per_s):
     step = predicted(settings, 1, 1.0)
     assert step.quickest == step.slowest == pytest.approx(step.tokens / tokens_per_s, rel=0.1)
 
