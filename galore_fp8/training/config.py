@@ -371,12 +371,13 @@ def choose_defaults(config: Config) -> Config:
     command = config.given()
     wider = widening(config.model.hidden_size)
     exponent = config.optim.width_exponent
-    is_adam = config.optim.method == "adamw" or config.optim.rule == "adam"
-    is_swapped_in = command.keys.keys() & {"optim.method", "optim.rule"}
     divisor = wider**exponent
-    if exponent and is_adam and is_swapped_in and "optim.width_exponent" not in command.keys:
-        # The preset's rate is an orthogonalising rule's, and high for Adam.
-        divisor = max(wider, _ADAM_RULE_DIVISOR) if "optim.rule" in command.keys else wider
+    if exponent and "optim.width_exponent" not in command.keys:
+        # An orthogonalising preset's rate is high for an Adam that is swapped in.
+        if config.optim.method == "adamw":
+            divisor = wider if "optim.method" in command.keys else divisor
+        elif config.optim.rule == "adam" and "optim.rule" in command.keys:
+            divisor = max(wider, _ADAM_RULE_DIVISOR)
     from_scratch = {"scale": config.optim.scale / divisor}
     if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.

@@ -187,8 +187,11 @@ def test_the_adam_rule_defaults_to_its_best_measured_rate(experiment, scale):
     assert load_config([*command, "optim.width_exponent=0"]).optim.scale == load_config([]).optim.scale
 
 
-def test_a_rate_that_is_already_adams_is_not_halved():
-    assert load_config(["optim=adamw", "optim.method=galore"]).optim.scale == 0.02
+@pytest.mark.parametrize("key", ["optim.method=galore", "optim.rule=adam"])
+@pytest.mark.parametrize("model", ["tiny", "llama_1b"])
+def test_a_rate_that_is_already_adams_is_kept(key, model):
+    baseline = ["optim=adamw", f"model={model}"]
+    assert load_config([*baseline, key]).optim.scale == load_config(baseline).optim.scale
 
 
 @pytest.mark.parametrize(
