@@ -368,17 +368,8 @@ def widening(width: int) -> float:
 
 def choose_defaults(config: Config) -> Config:
     """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
-    command = config.given()
-    wider = widening(config.model.hidden_size)
-    exponent = config.optim.width_exponent
-    divisor = wider**exponent
-    if exponent and "optim.width_exponent" not in command.keys:
-        # An orthogonalising preset's rate is high for an Adam that is swapped in.
-        if config.optim.method == "adamw":
-            divisor = wider if "optim.method" in command.keys else divisor
-        elif config.optim.rule == "adam" and "optim.rule" in command.keys:
-            divisor = max(wider, _ADAM_RULE_DIVISOR)
-    from_scratch = {"scale": config.optim.scale / divisor}
+    command, exponent = config.given(), config.optim.width_exponent
+    from_scratch = {"scale": config.optim.scale / _scale_divisor(config.optim, config.model, command)}
     if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
         # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
         share = config.optim.head_scale / max(1, config.model.hidden_size / _HEAD_WIDTH)
@@ -389,6 +380,17 @@ def choose_defaults(config: Config) -> Config:
     chosen = {name: value for name, value in rates.items() if f"optim.{name}" not in command.keys}
     optim = dataclasses.replace(config.optim, **chosen, width_exponent=0.0)  # It is applied once.
     return dataclasses.replace(config, optim=optim).given_by(command)
+
+
+def _scale_divisor(optim: OptimConfig, model: ModelConfig, command: Command) -> float:
+    """The preset's own law, unless Adam is swapped in: an orthogonalising preset's rate is high for it."""
+    wider = widening(model.hidden_size)
+    if optim.width_exponent and "optim.width_exponent" not in command.keys:
+        if optim.method == "adamw" and "optim.method" in command.keys:
+            return wider
+        if optim.method == "galore" and optim.rule == "adam" and "optim.rule" in command.keys:
+            return max(wider, _ADAM_RULE_DIVISOR)
+    return wider**optim.width_exponent
 
 
 def _key_types(section: type, prefix: str = "") -> dict[str, Any]:
