@@ -9,6 +9,6 @@ class BatchError(ValueError):
     """A step's batch cannot be read, on any rank. The step has changed nothing, so the run can be saved."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Of its message. CUDA's and Triton's go on with pages of advice."""
     return str(error).strip().partition("\n")[0]

@@ -17,6 +17,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from galore_fp8.errors import first_line
 from galore_fp8.training.command import find_folder, resumed_config
 from galore_fp8.training.config import KEY_TYPES, Command, Config, flatten, unknown_key
 from galore_fp8.training.folder import has_work
@@ -211,6 +212,6 @@ def _explain(error: Exception) -> str:
     if match := re.search(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} gives several values; add -m to run each of them"
     if isinstance(error, OmegaConfBaseException) and error.full_key:
-        return f"{error.full_key}: {text.splitlines()[0]}"
-    cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        return f"{error.full_key}: {first_line(error)}"
+    cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
     return " ".join(text.split("Config search path")[0].split()) + cause
