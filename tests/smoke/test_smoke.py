@@ -19,7 +19,7 @@ from galore_fp8.smoke import (
     preflight,
     run_check,
 )
-from galore_fp8.tools.bench.timing import compare
+from galore_fp8.tools.bench.timing import RESOLUTION_SECONDS, compare
 from tests.support.ranks import wait_until
 
 # Ragged widths and grouped-query attention.
@@ -131,6 +131,16 @@ def test_a_failed_timing_loses_no_verdict(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert out.count(" ok") == len(checks(fp8=False))
     assert "error: the router kernel could not be timed: capture failed\n" in err
+
+
+def test_a_time_lost_in_noise_is_neither_a_figure_nor_a_fault(monkeypatch, capsys):
+    times = iter([RESOLUTION_SECONDS])
+    monkeypatch.setattr("galore_fp8.tools.bench.timing.compare", lambda *_, **__: {"": next(times, 2e-5)})
+    assert main(["smoke", "precision=bf16"]) == 0
+    first, *others, warning = capsys.readouterr().out.splitlines()[3:]
+    assert first.split()[-2:] == ["noise", "ok"]
+    assert others and all(line.split()[-3:] == ["20.0", "µs", "ok"] for line in others)
+    assert "another process" in warning
 
 
 def test_kernels_are_timed_once_the_helpers_are_gone(monkeypatch):
