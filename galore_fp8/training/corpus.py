@@ -26,7 +26,7 @@ from galore_fp8.training.parallel import World
 T = TypeVar("T")
 Arguments = dict[str, Any]  # of `load_corpus`
 
-# For chats. At the default rate a second epoch learns the answers by heart, but a style takes some steps.
+# For fine-tuning. At the default rate a second epoch learns the data by heart, but a style takes some steps.
 _FEWEST_STEPS, _MOST_EPOCHS = 24, 3
 _MICRO_BATCH_TOKENS = 8192
 _STEPS_AN_EPOCH = 16  # where there is so little data that larger batches would leave fewer
@@ -63,15 +63,22 @@ def fit_to_data(config: Config, corpus: Corpus, world_size: int, resumed: bool =
             train, micro_batch_size=math.gcd(size, (train.batch_size or 0) // world_size)
         )
     chats_alone = all(part.corpus.whole for part in corpus.parts)
-    if train.epochs or (chats_alone and not resumed and _is_open(config, "steps")):
-        if sequences is None:
-            raise ValueError("a stream's length is not known, so it has no train.epochs; give train.steps")
-        epoch = sequences / train.sequences(world_size)
-        epochs = train.epochs or min(max(1, _FEWEST_STEPS / epoch), _MOST_EPOCHS)
-        steps = math.ceil(round(epochs * epoch, 9))
-        train = dataclasses.replace(train, steps=max(1, steps), epochs=None)
+    open_length = not resumed and _is_open(config, "steps")
+    if train.epochs or (open_length and chats_alone):
+        train = dataclasses.replace(train, steps=_steps(train, sequences, world_size), epochs=None)
+    elif open_length and config.model.pretrained is not None and sequences is not None:
+        train = dataclasses.replace(train, steps=min(train.steps, _steps(train, sequences, world_size)))
     data = dataclasses.replace(config.data, mask_documents=config.data.mask_documents or corpus.whole)
     return dataclasses.replace(config, train=train, data=data).given_by(config.given())
+
+
+def _steps(train: TrainConfig, sequences: int | None, world_size: int) -> int:
+    """Those of `train.epochs`, or else of a fine-tune."""
+    if sequences is None:
+        raise ValueError("a stream's length is not known, so it has no train.epochs; give train.steps")
+    epoch = sequences / train.sequences(world_size)
+    epochs = train.epochs or min(max(1, _FEWEST_STEPS / epoch), _MOST_EPOCHS)
+    return max(1, math.ceil(round(epochs * epoch, 9)))
 
 
 def _is_open(config: Config, name: str) -> bool:

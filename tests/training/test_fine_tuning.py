@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from galore_fp8.models.hf import open_pretrained
 from galore_fp8.training.build import model_config
 from galore_fp8.training.command import find_run
 from galore_fp8.training.config import Config, ModelConfig, choose_defaults
+from galore_fp8.training.corpus import fit_to_data, load_data
 from galore_fp8.training.folder import read_metrics, read_run
 from galore_fp8.training.loop import train
 from tests.support.runs import small_config
@@ -63,6 +65,19 @@ def base(tmp_path_factory):
     trained = train(small_config(home, "model.rope_theta=500"))
     assert main(["export", str(home / "run"), str(home / "model")]) == 0
     return home / "model", trained
+
+
+@pytest.mark.parametrize(("sequences", "steps"), [(16, 6), (80, 24), (800, 100), (8000, 300), (None, 300)])
+def test_the_default_length_does_not_go_over_a_short_text_again_and_again(base, sequences, steps):
+    tuning = [f"model.pretrained={base[0]}"]
+    corpus = load_data(load_config(tuning))
+
+    def length(settings, resumed=False):
+        return fit_to_data(load_config(settings), corpus, 1, resumed).train.steps
+
+    with mock.patch.object(type(corpus), "train_sequences", sequences):
+        assert length(tuning) == steps
+        assert length([]) == length([*tuning, "train.steps=300"]) == length(tuning, resumed=True) == 300
 
 
 def test_a_given_key_is_applied_or_refused_and_a_presets_is_replaced(base, tmp_path):
