@@ -113,15 +113,16 @@ def plot(all_races: list[Race], folder: Path) -> None:
         for goal, axes in zip(race.goals, panels.subplots(1, len(race.goals), squeeze=False)[0], strict=True):
             for name in race.contenders:
                 contender, run = CONTENDERS[name], race.soonest(name, goal)
-                note = run.changes if run else "not reached"
+                note = f"ends at {run.loss:.3f}" if run else "not reached"
+                changes = f" ({run.changes})" if run and run.changes else ""
                 axes.plot(
                     *(([run.mean("reserved_gib")], [run.seconds]) if run else ([], [])),
                     "o" if contender.ours else "s",
-                    label=contender.legend + (f" ({note})" if note else ""),
+                    label=f"{contender.legend}{changes} {note}",
                 )
             axes.update_datalim([(0, 0)])
             axes.margins(0.15)
-            axes.set(xlabel="GiB reserved", ylabel=f"seconds to a loss of {goal.loss:.3f}")
+            axes.set(xlabel="GiB reserved", ylabel=f"seconds of a run that ends at {goal.loss:.3f} or below")
             axes.set(xlim=(0, None), ylim=(0, None))
             axes.set_title(f"the loss of {CONTENDERS[goal.contender].label}", fontsize=10)
             for text in axes.legend(fontsize=8, loc="lower left").get_texts():
