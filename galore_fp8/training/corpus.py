@@ -26,7 +26,8 @@ from galore_fp8.training.parallel import World
 T = TypeVar("T")
 Arguments = dict[str, Any]  # of `load_corpus`
 
-# For fine-tuning. At the default rate a second epoch learns the data by heart, but a style takes some steps.
+# For fine-tuning, as measured on chats: at the default rate a second epoch learns the answers by heart,
+# but a style takes some steps.
 _FEWEST_STEPS, _MOST_EPOCHS = 24, 3
 _MICRO_BATCH_TOKENS = 8192
 _STEPS_AN_EPOCH = 16  # where there is so little data that larger batches would leave fewer
