@@ -12,7 +12,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from galore_fp8.training.config import Command, Config, choose_defaults, flatten, nest, widening
+from galore_fp8.training.config import Command, Config, choose_defaults, flatten, nest
+from galore_fp8.training.default_rates import widening
 from galore_fp8.training.folder import FORMER_VALUES, RECORD, RESULT, RunRecord, has_work, read_json, read_run
 
 _RUNS = Path("runs")

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from galore_fp8.optim.options import Options, check_options
+from galore_fp8.training.default_rates import default_rates
 
 Auto = Literal["auto"]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
@@ -28,13 +29,7 @@ Depth = Annotated[int, Field(ge=1, le=2**10)]
 Width = Annotated[int, Field(ge=1, le=2**16)]
 Length = Annotated[int, Field(ge=1, le=2**22)]
 
-_TUNED_WIDTH = 512  # at which the presets give their rates
-_ADAM_RULE_DIVISOR = 2  # from the default preset's rate to that rule's best, at widths 512 and 1024
-_HEAD_WIDTH = 128  # up to which the head learns at the embedding's rate
 _FP8_HEAD_WEIGHTS = 2**22  # from which on a head's GEMMs take longer than its launches
-_LEAN_HEAD_SHARE = 0.25  # With no momentum to average its steps, a head at Adam's rate overshoots.
-# The default of transformers' Trainer. With a scale of 1, `optim.lr` alone means what it does there.
-_FINE_TUNING_RATES = {"lr": 5e-5, "scale": 1.0}
 
 
 @dataclass(frozen=True)
@@ -361,36 +356,12 @@ class Config:
         return dataclasses.replace(self, _origin=(command, self.flat()))
 
 
-def widening(width: int) -> float:
-    """How many times wider a model is than those on which the rates were chosen; at least 1."""
-    return max(1, width / _TUNED_WIDTH)
-
-
 def choose_defaults(config: Config) -> Config:
-    """Settle what the user did not give. The presets' rates are for training from scratch, at one width."""
-    command, exponent = config.given(), config.optim.width_exponent
-    from_scratch = {"scale": config.optim.scale / _scale_divisor(config.optim, config.model, command)}
-    if exponent and not {"optim.lr", "optim.scale"} <= command.keys.keys():  # Who gives both gets no third.
-        # Adam moves every entry by about its rate, and a logit sums as many entries as the model is wide.
-        share = config.optim.head_scale / max(1, config.model.hidden_size / _HEAD_WIDTH)
-        from_scratch["head_scale"] = share * _LEAN_HEAD_SHARE if config.optim.lean else share
-    rates: dict[str, Any] = from_scratch if config.model.pretrained is None else _FINE_TUNING_RATES
-    if config.model.dtype == "8bit" and config.model.pretrained is not None:
-        rates = rates | {"track_drift": True}  # Steps at those rates are far finer than the codes.
-    chosen = {name: value for name, value in rates.items() if f"optim.{name}" not in command.keys}
-    optim = dataclasses.replace(config.optim, **chosen, width_exponent=0.0)  # It is applied once.
+    """Settle the rates that the user did not give."""
+    command = config.given()
+    rates = default_rates(config.optim, config.model, command.keys)
+    optim = dataclasses.replace(config.optim, **rates, width_exponent=0.0)  # It is applied once.
     return dataclasses.replace(config, optim=optim).given_by(command)
-
-
-def _scale_divisor(optim: OptimConfig, model: ModelConfig, command: Command) -> float:
-    """The preset's own law, unless Adam is swapped in: an orthogonalising preset's rate is high for it."""
-    wider = widening(model.hidden_size)
-    if optim.width_exponent and "optim.width_exponent" not in command.keys:
-        if optim.method == "adamw" and "optim.method" in command.keys:
-            return wider
-        if optim.method == "galore" and optim.rule == "adam" and "optim.rule" in command.keys:
-            return max(wider, _ADAM_RULE_DIVISOR)
-    return wider**optim.width_exponent
 
 
 def _key_types(section: type, prefix: str = "") -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 
-from galore_fp8.training.config import Config, widening
+from galore_fp8.training.config import Config
 from galore_fp8.training.corpus import open_once
+from galore_fp8.training.default_rates import widening
 
 _SCALE_OVER_RMS = 200  # chosen on SmolLM2-135M-Instruct
 
