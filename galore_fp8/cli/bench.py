@@ -17,7 +17,7 @@ from pathlib import Path
 
 from galore_fp8 import __version__
 from galore_fp8.cli.config import load_config
-from galore_fp8.cli.tables import format_seconds, format_table
+from galore_fp8.cli.tables import NOISE_NOTE, format_seconds, format_table
 from galore_fp8.tools.bench import BenchRow
 from galore_fp8.tools.bench.training import races, results
 from galore_fp8.tools.bench.training.jobs import (
@@ -131,6 +131,7 @@ def _run(name: str, folder: Path, quick: bool) -> None:
         extra = {"load_config": load_config} if name == FINE_TUNING else {}
         rows = getattr(module, f"bench_{name}")(device, quick=quick, **extra)
     notes = list(dict.fromkeys(str(warning.message) for warning in caught))
+    notes += [NOISE_NOTE] if any(0 in row["seconds"].values() for row in rows) else []
     print(f"\n{name} on {device_name(device)}, measured in {time.perf_counter() - start:.0f} s")
     print(format_rows(rows), *(f"note: {note}" for note in notes), sep="\n", flush=True)
 

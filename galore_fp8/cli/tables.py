@@ -7,6 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+NOISE = "noise"
+NOISE_NOTE = "Some times were lost in noise, and the rest may be off. Is another process using this GPU?"
+
 
 def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1, *, markdown: bool = False) -> str:
     """The first row is the header. Columns after the first `text_columns` align to the right."""
@@ -23,6 +26,8 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1, *, markdo
 
 
 def format_seconds(seconds: float) -> str:
+    if not seconds:
+        return NOISE
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} µs"
     return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

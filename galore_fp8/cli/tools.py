@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from galore_fp8.cli.config import load_config, plain_errors, quote_text
-from galore_fp8.cli.tables import format_seconds, format_table
+from galore_fp8.cli.tables import NOISE, NOISE_NOTE, format_seconds, format_table
 from galore_fp8.errors import first_line
 from galore_fp8.training.config import Config, nest
 from galore_fp8.training.folder import RECORD, read_run
@@ -61,7 +61,7 @@ def smoke(argv: list[str]) -> int:
 
     from galore_fp8.kernels.dispatch import describe_paths
     from galore_fp8.smoke import checks, compile_ahead, helpers_that_fit, run_check
-    from galore_fp8.tools.bench.timing import RESOLUTION_SECONDS, compare
+    from galore_fp8.tools.bench.timing import compare
     from galore_fp8.training.build import model_config
     from galore_fp8.training.device import device_name, usable_precision
     from galore_fp8.training.parallel import join_world
@@ -90,14 +90,13 @@ def smoke(argv: list[str]) -> int:
     for check, row in zip(checks(fp8), rows[1:], strict=True):
         if probe := run_check(check, model, fp8, device).probe:
             try:
-                seconds = compare({"": probe.call}, device=device, rounds=3)[""]
-                row[-2] = format_seconds(seconds) if seconds > RESOLUTION_SECONDS else "noise"
+                row[-2] = format_seconds(compare({"": probe.call}, device=device, rounds=3)[""])
             except RuntimeError as failure:  # The verdicts are still worth having.
                 cause = first_line(failure)
                 faults.append(f"error: the {check.kernel} kernel{on_rank} could not be timed: {cause}\n")
     say(format_table(rows, text_columns=3))
-    if any(row[-2] == "noise" for row in rows):
-        say("Some times were lost in noise, and the rest may be off. Is another process using this GPU?")
+    if any(row[-2] == NOISE for row in rows):
+        say(NOISE_NOTE)
     faults = [fault for theirs in world.setup.gather(faults) for fault in theirs]
     if world.size > 1 and not faults:  # After a faulty kernel, a device may no longer answer.
         table, faults = _collectives(world)

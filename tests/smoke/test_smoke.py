@@ -19,7 +19,7 @@ from galore_fp8.smoke import (
     preflight,
     run_check,
 )
-from galore_fp8.tools.bench.timing import RESOLUTION_SECONDS, compare
+from galore_fp8.tools.bench.timing import compare
 from tests.support.ranks import wait_until
 
 # Ragged widths and grouped-query attention.
@@ -53,7 +53,7 @@ def test_every_kernel_can_be_timed(real_device, check):
     probe = run_check(check, MODEL, True, real_device).probe
     # A graph of autograd's that outlived the first run would spoil the capture of a later one.
     assert all(actual.grad_fn is None for actual, _ in probe.results)
-    assert compare({"": probe.call}, device=real_device, rounds=1)[""] > 0
+    assert list(compare({"probe": probe.call}, device=real_device, rounds=1)) == ["probe"]
 
 
 def test_one_wrong_element_stops_the_trainer(one_wrong_element):
@@ -134,7 +134,7 @@ def test_a_failed_timing_loses_no_verdict(monkeypatch, capsys):
 
 
 def test_a_time_lost_in_noise_is_neither_a_figure_nor_a_fault(monkeypatch, capsys):
-    times = iter([RESOLUTION_SECONDS])
+    times = iter([0.0])
     monkeypatch.setattr("galore_fp8.tools.bench.timing.compare", lambda *_, **__: {"": next(times, 2e-5)})
     assert main(["smoke", "precision=bf16"]) == 0
     first, *others, warning = capsys.readouterr().out.splitlines()[3:]

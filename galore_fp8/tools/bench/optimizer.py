@@ -138,7 +138,7 @@ def plot_galore_step(rows: list[BenchRow], folder: Path) -> Path:
         by_rank = {int(row["case"].split()[1]): row["seconds"] for row in rows if row["table"] == table}
         ranks = [rank for rank in by_rank if rank <= LARGEST_PLOTTED_RANK]
         for colour, name in enumerate(PLOTTED):
-            if all(name in by_rank[rank] for rank in ranks):
+            if all(by_rank[rank].get(name) for rank in ranks):
                 times = [by_rank[rank][name] * 1e6 for rank in ranks]
                 panel.plot(ranks, times, marker="o", color=f"C{colour}", label=name)
         panel.set_xscale("log", base=2)

@@ -25,7 +25,7 @@ Call = Callable[[], object]
 
 SAMPLE_SECONDS = 4e-3
 MOST_REPEATS = 16
-RESOLUTION_SECONDS = 1e-7
+_RESOLUTION_SECONDS = 1e-7
 # Rounding both operands to E4M3 moves a product by about 0.037 of its norm.
 LARGEST_ERROR = 0.06
 # Quick steps go on for this long, since a card takes a while to settle at the clock its power allows.
@@ -39,7 +39,7 @@ def compare(
     optional: Collection[str] = (),
     rounds: int = 11,
 ) -> dict[str, float]:
-    """The median seconds of one call to each contender.
+    """The median seconds of one call to each contender, or 0 if they are lost in noise.
 
     Args:
         contenders: Functions that are called many times. On a GPU they must not wait for it.
@@ -91,15 +91,14 @@ def _compare_graphs(contenders: Mapping[str, Call], device: torch.device, rounds
         for graph in order:
             graph.sample()
     torch.cuda.synchronize()
-    return {
-        name: max(graph.seconds() - eviction.seconds(), RESOLUTION_SECONDS) for name, graph in graphs.items()
-    }
+    net = {name: graph.seconds() - eviction.seconds() for name, graph in graphs.items()}
+    return {name: seconds if seconds > _RESOLUTION_SECONDS else 0.0 for name, seconds in net.items()}
 
 
 def _repeats(call: Call) -> int:
     start, end = _events_around(call)
     end.synchronize()
-    seconds = max(start.elapsed_time(end) / 1e3, RESOLUTION_SECONDS)
+    seconds = max(start.elapsed_time(end) / 1e3, _RESOLUTION_SECONDS)
     return max(1, min(round(SAMPLE_SECONDS / seconds), MOST_REPEATS))
 
 

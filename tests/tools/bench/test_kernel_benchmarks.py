@@ -5,7 +5,7 @@ import torch
 
 from galore_fp8.cli.bench import format_rows
 from galore_fp8.cli.main import main
-from galore_fp8.tools.bench import fp8, overlap
+from galore_fp8.tools.bench import fp8, overlap, timing
 from galore_fp8.tools.bench.timing import compare, measure
 
 CPU = torch.device("cpu")
@@ -44,6 +44,16 @@ def test_a_failed_benchmark_costs_only_its_own_figures(on_the_cpu, monkeypatch, 
     assert main(["bench", "gemm", "quantize", "--out", str(tmp_path)]) == 1
     assert "the result of ours is off by nan" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["quantize.json"]
+
+
+def test_a_time_lost_in_noise_gives_no_figure(on_the_cpu, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(timing, "compare", lambda calls, **_: dict.fromkeys(calls, 1e-3) | {"ours": 0.0})
+    assert main(["bench", "gemm", "--quick", "--out", str(tmp_path)]) == 0
+    record, lines = json.loads((tmp_path / "gemm.json").read_text()), capsys.readouterr().out.splitlines()
+    cells = next(line for line in lines if record["rows"][0]["case"] in line).split()
+    assert set(cells[cells.index("noise") + 1 :]) == {"-"}
+    [note] = record["notes"]
+    assert "another process" in note and f"note: {note}" in lines
 
 
 def test_training_takes_its_own_arguments(capsys):
@@ -92,5 +102,12 @@ def test_tables_give_rates_ratios_and_their_geometric_mean():
 @pytest.mark.gpu
 def test_the_graphs_really_run_each_contender():
     count = torch.zeros((), device="cuda")
-    assert compare({"add": lambda: count.add_(1)}, rounds=20)["add"] > 0
+    compare({"add": lambda: count.add_(1)}, rounds=20)
     assert count > 20
+
+
+@pytest.mark.gpu
+def test_a_call_that_seems_quicker_than_nothing_has_no_time(monkeypatch):
+    count, samples = torch.zeros((), device="cuda"), iter([4.0, 5.0, 7.0, 5.0])  # each, then the evictions
+    monkeypatch.setattr(timing.Graph, "seconds", lambda _: next(samples))
+    assert compare({"lost": count.neg_, "kept": count.neg_}, rounds=1) == {"lost": 0.0, "kept": 2.0}
