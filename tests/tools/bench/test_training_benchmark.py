@@ -100,10 +100,11 @@ def test_kernels_are_told_apart_by_name_and_by_place():
         ("elementwise", "other"),
         ("rms_norm_backward_kernel", "norm"),
         ("quantize_kernel", "quantize"),
+        ("decode_kernel", "quantize"),
         ("spin_kernel(long)", "optimizer"),
         ("nvjet_tst_128x256", "optimizer"),
     ]
-    profile = breakdown([(name, 2.0**i) for i, (name, _) in enumerate(order)], 2.0**14, {"norm": 1.0})
+    profile = breakdown([(name, 2.0**i) for i, (name, _) in enumerate(order)], 2.0**15, {"norm": 1.0})
     expected = {family: sum(2.0**i for i, (_, f) in enumerate(order) if f == family) for _, family in order}
     assert {row["family"]: row["seconds"] for row in profile["families"]} == expected
     assert profile["busy"] == pytest.approx(0.5, abs=1e-3)
@@ -117,6 +118,26 @@ def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
     assert least["layer GEMMs"] + least["head GEMMs"] == 32768 * outline_model(
         config, model, "fp8"
     ).flops_per_token(0)
+
+
+@pytest.mark.parametrize("span", [1, 2])
+def test_the_gemm_floor_grows_by_what_checkpointing_really_recomputes(span, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+
+    def counted_and_floor(*keys):
+        run = build(job("tiny:muon", "precision=bf16", *keys).config)
+        stepper = Stepper(run)
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True
+        ) as seen:
+            stepper(1)
+        least = floors(Sizes(run.config, run.model_config), Ceilings(1.0, 1.0, 1.0))
+        return sum(each.flops for each in seen.events() if each.name.endswith("mm")), least["layer GEMMs"]
+
+    plain = counted_and_floor()
+    lean = counted_and_floor("model.activation_checkpointing=true", f"model.checkpoint_span={span}")
+    assert lean[0] - plain[0] == lean[1] - plain[1] > 0
 
 
 def test_those_of_a_mixture_count_the_experts_that_a_token_meets():

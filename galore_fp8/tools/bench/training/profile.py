@@ -27,7 +27,7 @@ _FAMILIES = {
     "norm": "rms_norm",
     "swiglu": "swiglu",
     "rope": "rope_|qk_norm",
-    "quantize": "quantize|widen",
+    "quantize": "quantize|widen|^decode_kernel",
     "routing": "^gather_kernel|^weigh_|^combine_kernel|^inner_dot|^_product_kernel|topk|sort|softmax",
     "cross-entropy": "cross_entropy",
     "other": "",
