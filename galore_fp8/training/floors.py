@@ -36,8 +36,8 @@ def floors(sizes: Sizes, ceilings: Ceilings, ranks: int = 1) -> dict[str, float]
         rank * (each.rows + each.columns) if rank else each.rows * each.columns
         for rank, each in zip(widths, matrices, strict=True)
     )
-    if config.model.activation_checkpointing:  # A layer's own recomputation ends before its last GEMM.
-        gemms -= 2 * inner * width
+    if config.model.activation_checkpointing and (sizes.fused or top_k):
+        gemms -= 2 * inner * width  # A layer's own recomputation ends before its last GEMM.
     attention = (2 * forwards + 5) * queries * train.seq_len  # causal, with the scores formed again
     traffic = {
         "norm": 2 * width * (forwards * (2 * stream + 2 + operand) + 3 * stream + 2),

@@ -120,8 +120,8 @@ def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
     ).flops_per_token(0)
 
 
-@pytest.mark.parametrize("span", [1, 2])
-def test_the_gemm_floor_grows_by_what_checkpointing_really_recomputes(span, monkeypatch):
+@pytest.mark.parametrize("key", ["model.checkpoint_span=1", "model.checkpoint_span=2", "model.fused=false"])
+def test_the_gemm_floor_grows_by_what_checkpointing_really_recomputes(key, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
 
@@ -135,8 +135,7 @@ def test_the_gemm_floor_grows_by_what_checkpointing_really_recomputes(span, monk
         least = floors(Sizes(run.config, run.model_config), Ceilings(1.0, 1.0, 1.0))
         return sum(each.flops for each in seen.events() if each.name.endswith("mm")), least["layer GEMMs"]
 
-    plain = counted_and_floor()
-    lean = counted_and_floor("model.activation_checkpointing=true", f"model.checkpoint_span={span}")
+    plain, lean = counted_and_floor(), counted_and_floor("model.activation_checkpointing=true", key)
     assert lean[0] - plain[0] == lean[1] - plain[1] > 0
 
 

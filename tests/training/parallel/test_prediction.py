@@ -72,6 +72,9 @@ def test_the_bytes_are_those_that_two_ranks_send(case):
         ("experiment=bench_7b optim.rank=1024 optim.rule=adam optim.gradient=full", 20_709),
         ("experiment=bench_1b", 93_065),
         ("experiment=bench_1b optim=galore_c4", 109_143),
+        ("experiment=7b_12gb", 18_334),
+        ("experiment=7b_16gb", 13_506),
+        ("experiment=7b_24gb", 18_398),
     ],
 )
 def test_one_gpu_is_within_a_tenth_of_the_measured_speed(settings, tokens_per_s):
