@@ -102,8 +102,8 @@ def test_tables_give_rates_ratios_and_their_geometric_mean():
 @pytest.mark.gpu
 def test_the_graphs_really_run_each_contender():
     count = torch.zeros((), device="cuda")
-    compare({"add": lambda: count.add_(1)}, rounds=20)
-    assert count > 20
+    seconds = compare({"add": lambda: count.add_(1), "wait": lambda: torch.cuda._sleep(10**7)}, rounds=20)
+    assert count > 20 and seconds["wait"] > 0
 
 
 @pytest.mark.gpu
