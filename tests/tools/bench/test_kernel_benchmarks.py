@@ -12,13 +12,6 @@ CPU = torch.device("cpu")
 ONES = torch.ones(4)
 
 
-@pytest.fixture
-def on_the_cpu(monkeypatch):
-    """The real sizes would keep a GPU busy for a minute."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-
-
 @pytest.mark.parametrize("name", ["gemm", "weight_gradient", "grouped", "quantize", "experts"])
 def test_the_command_prints_and_saves_each_case(on_the_cpu, name, tmp_path, capsys):
     assert main(["bench", name, "--quick", "--out", str(tmp_path / "new folder")]) == 0

@@ -121,10 +121,7 @@ def test_the_gemm_floors_of_full_gradients_are_six_flops_a_parameter():
 
 
 @pytest.mark.parametrize("key", ["model.checkpoint_span=1", "model.checkpoint_span=2", "model.fused=false"])
-def test_the_gemm_floor_grows_by_what_checkpointing_really_recomputes(key, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-
+def test_the_gemm_floor_grows_by_what_checkpointing_really_recomputes(on_the_cpu, key):
     def counted_and_floor(*keys):
         run = build(job("tiny:muon", "precision=bf16", *keys).config)
         stepper = Stepper(run)
